@@ -1,0 +1,133 @@
+"""Division and square roots."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from stablenum._ops.arguments import operands, substitute
+from stablenum._ops.scaling import is_zero, magnitude, not_positive, rescale
+from stablenum._ops.slopes import Factors, SafeOp
+
+_LARGE = 2.0**64
+_SHIFT = 2.0**32
+
+
+def safe_divide(x: ArrayLike, y: ArrayLike, *, fill: ArrayLike = 0.0) -> jax.Array:
+    """Divide `x` by `y`, with `fill` and a zero gradient where `y` is zero.
+
+    Args:
+      x: The numerator, real or complex.
+      y: The denominator, which broadcasts against `x`.
+      fill: The result where `y` is zero, unless `x` is NaN. It does not affect the result's dtype.
+
+    Returns:
+      The quotient, with no epsilon in it.
+
+    Examples:
+      >>> import jax.numpy as jnp, stablenum as sn
+      >>> sn.safe_divide(jnp.array([1.0, 0.0, 3.0]), jnp.array([0.0, 0.0, 2.0])).tolist()
+      [0.0, 0.0, 1.5]
+    """
+    (x, y), result = operands(x=x, y=y, allow_complex=True)
+    quotient = divide(x, y)
+    return result.cast(jnp.where(is_zero(y) & ~jnp.isnan(x), substitute("fill", fill, quotient), quotient))
+
+
+@SafeOp
+def divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    singular = is_zero(y) & ~jnp.isnan(x)
+    y = jnp.where(singular, 1, y)
+    if jnp.iscomplexobj(x):
+        # Complex division adds products of the parts, which leave the range at both of its ends.
+        x_scale, y_scale = (jnp.where(magnitude(v) < 1 / _LARGE, _SHIFT, _shrink(v)) for v in (x, y))
+        quotient = rescale(rescale(x, x_scale) / rescale(y, y_scale), y_scale / x_scale)
+    else:
+        # A divisor that depends on `x` is no constant, whose reciprocal XLA would fold into the scale.
+        quotient = (x * _shrink(y)) / jnp.where(jnp.isnan(x), x, y * _shrink(y))
+    return jnp.where(singular, 0, quotient)
+
+
+@divide.defslopes
+def _divide_slopes(out: jax.Array, x: jax.Array, y: jax.Array) -> list[Factors]:
+    scale, inverse = reciprocal_factors(y)
+    return [(scale, inverse), (-out * scale, inverse)]
+
+
+def _shrink(y: jax.Array) -> jax.Array:
+    """XLA may multiply by the reciprocal instead of dividing, and that of a huge `y` is flushed to zero."""
+    size = magnitude(y)
+    return jnp.where(size > _LARGE, 1 / _SHIFT, jnp.ones_like(size))
+
+
+def reciprocal(y: jax.Array) -> jax.Array:
+    """Return 1 / y, and 0 where `y` is zero."""
+    return divide(jnp.ones_like(y), y)
+
+
+def reciprocal_factors(y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return a constant of at most 1 and a normal number, whose product is `reciprocal(y)`."""
+    scale = _shrink(y)
+    return scale.astype(y.dtype), reciprocal(rescale(y, scale))
+
+
+def safe_sqrt(x: ArrayLike) -> jax.Array:
+    """Take the square root, which is 0 with a zero gradient for `x <= 0`.
+
+    `jnp.sqrt` has an infinite slope at 0, and is NaN for a difference that rounds to just below 0.
+
+    Args:
+      x: A real array.
+
+    Returns:
+      The square root of each element.
+
+    Examples:
+      >>> import jax, jax.numpy as jnp, stablenum as sn
+      >>> jax.vmap(jax.grad(sn.safe_sqrt))(jnp.array([0.0, 4.0])).tolist()
+      [0.0, 0.25]
+    """
+    (x,), result = operands(x=x)
+    return result.cast(sqrt(x))
+
+
+@SafeOp
+def sqrt(x: jax.Array) -> jax.Array:
+    return lax.sqrt(jnp.where(not_positive(x), 0, x))
+
+
+@sqrt.defslopes
+def _sqrt_slopes(out: jax.Array, x: jax.Array) -> list[Factors]:
+    return [(0.5 * reciprocal(out),)]
+
+
+def safe_rsqrt(x: ArrayLike, *, fill: ArrayLike = 0.0) -> jax.Array:
+    """Take `1 / sqrt(x)`, with `fill` and a zero gradient for `x <= 0`.
+
+    Args:
+      x: A real array.
+      fill: The result for `x <= 0`. It does not affect the result's dtype.
+
+    Returns:
+      The reciprocal square root of each element.
+
+    Examples:
+      >>> import jax.numpy as jnp, stablenum as sn
+      >>> sn.safe_rsqrt(jnp.array([0.0, 4.0]), fill=1.0).tolist()
+      [1.0, 0.5]
+    """
+    (x,), result = operands(x=x)
+    return result.cast(jnp.where(not_positive(x), substitute("fill", fill, x), rsqrt(x)))
+
+
+@SafeOp
+def rsqrt(x: jax.Array) -> jax.Array:
+    singular = not_positive(x)
+    return jnp.where(singular, 0, lax.rsqrt(jnp.where(singular, 1, x)))
+
+
+@rsqrt.defslopes
+def _rsqrt_slopes(out: jax.Array, x: jax.Array) -> list[Factors]:
+    return [(-0.5 * out, reciprocal(jnp.where(not_positive(x), 0, x)))]

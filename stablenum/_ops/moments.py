@@ -1,0 +1,74 @@
+"""The mean and the variance, to full precision at any magnitude and any offset."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from stablenum._ops.pooling import Pool, keep
+from stablenum._ops.scaling import exponent, two_to
+
+
+class Moments(NamedTuple):
+    """The moments of `x * scale`. The last four fields are constants to a derivative.
+
+    Attributes:
+      offsets: `x * scale - anchor`, for excluded elements too.
+      residual: The mean of the offsets: what rounding left out of the anchor.
+      var: The variance, with divisor `count`.
+      anchor: The float nearest to the mean.
+      scale: A power of two that keeps every square in range.
+      unit: `1 / scale`.
+      count: The number of elements.
+    """
+
+    offsets: jax.Array
+    residual: jax.Array
+    var: jax.Array
+    anchor: jax.Array
+    scale: jax.Array
+    unit: jax.Array
+    count: jax.Array
+
+
+def moments(
+    x: jax.Array, mask: jax.Array | None, pool: Pool, *, floor: float | jax.Array = 0, centre: bool = True
+) -> Moments:
+    """Measure `x` over `pool`.
+
+    Args:
+      x: A real array in its working dtype.
+      mask: The elements that count.
+      pool: What to reduce.
+      floor: A magnitude that must stay in range once it is scaled and squared.
+      centre: Whether to subtract the mean. If not, `var` is the mean square.
+    """
+    count = pool.count(x, mask)
+
+    def average(v: jax.Array) -> jax.Array:
+        return pool.sum(keep(mask, v)) / jnp.maximum(count, 1)
+
+    if centre:
+        high, low = pool.max(keep(mask, x, -jnp.inf)), -pool.max(keep(mask, -x, -jnp.inf))
+        size = jnp.maximum(high, -low)
+    else:
+        high = size = pool.max(keep(mask, abs(x)))
+        low = jnp.zeros_like(high)
+    # Constant data has no square to protect, and `floor` must not be scaled away beside it.
+    e = jnp.where(high <= low, 0, exponent(jnp.maximum(size, floor)))
+    scale = two_to(-e)
+    x = x * scale
+    if centre:
+        # Starting from an element makes the anchor of constant data exact.
+        pivot = jnp.where(count > 0, high, 0) * scale
+        anchor = lax.stop_gradient(pivot + average(x - pivot))
+        offsets = x - anchor
+        residual = average(offsets)
+    else:
+        offsets, anchor, residual = x, low, low
+    # No element is nearer to the mean than the anchor, so this difference loses one bit at most.
+    var = average(jnp.square(keep(mask, offsets))) - jnp.square(residual)
+    return Moments(offsets, residual, jnp.where(var < 0, 0, var), anchor, scale, two_to(e), count)

@@ -1,0 +1,57 @@
+"""Powers of two, which move numbers into a safe range without rounding them."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from stablenum._ops.arguments import Axes
+
+
+def exponent(x: jax.Array) -> jax.Array:
+    """Return floor(log2 |x|), clipped so that 2**e and 2**-e are both normal numbers."""
+    info = jnp.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(lax.stop_gradient(x), np.dtype(f"int{info.bits}"))
+    biased = (bits >> info.nmant) & (2**info.nexp - 1)
+    return jnp.clip(biased + (info.minexp - 1), info.minexp, -info.minexp)
+
+
+def two_to(e: jax.Array) -> jax.Array:
+    """Return 2**e as a float of the same width, with `e` clipped as in `exponent`."""
+    info = jnp.finfo(f"float{8 * e.dtype.itemsize}")
+    biased = jnp.clip(e, info.minexp, -info.minexp) - (info.minexp - 1)
+    return lax.bitcast_convert_type(biased << info.nmant, info.dtype)
+
+
+def halves(e: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return two factors of 2**e, for an `e` of up to twice the dtype's range."""
+    return two_to(e >> 1), two_to(e - (e >> 1))
+
+
+def magnitude(x: jax.Array) -> jax.Array:
+    """Return |x| as a constant, or for a complex `x` its larger part, which cannot overflow."""
+    x = lax.stop_gradient(x)
+    return jnp.maximum(abs(x.real), abs(x.imag)) if jnp.iscomplexobj(x) else abs(x)
+
+
+def top_exponent(x: jax.Array, axes: Axes) -> jax.Array:
+    """Return the exponent of the largest magnitude along `axes`, or 0 if all are zero."""
+    top = magnitude(x).max(axes, keepdims=True, initial=0)
+    return exponent(jnp.where(top == 0, 1, top))
+
+
+def rescale(x: jax.Array, factor: jax.Array) -> jax.Array:
+    """Multiply by a real factor. A complex product would make NaN of an infinite part."""
+    return lax.complex(x.real * factor, x.imag * factor) if jnp.iscomplexobj(x) else x * factor
+
+
+def is_zero(x: jax.Array) -> jax.Array:
+    """Count subnormals as zero on every backend, as their reciprocals overflow."""
+    return magnitude(x) < jnp.finfo(x.dtype).tiny
+
+
+def not_positive(x: jax.Array) -> jax.Array:
+    """Return where `x` is negative or counts as zero. A NaN is neither."""
+    return x < jnp.finfo(x.dtype).tiny
