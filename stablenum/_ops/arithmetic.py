@@ -33,27 +33,28 @@ def safe_divide(x: ArrayLike, y: ArrayLike, *, fill: ArrayLike = 0.0) -> jax.Arr
     """
     (x, y), result = operands(x=x, y=y, allow_complex=True)
     quotient = divide(x, y)
-    return result.cast(jnp.where(is_zero(y) & ~jnp.isnan(x), substitute("fill", fill, quotient), quotient))
+    if not (isinstance(fill, int | float) and fill == 0):  # The default needs no pass of its own.
+        quotient = jnp.where(is_zero(y) & ~jnp.isnan(x), substitute("fill", fill, quotient), quotient)
+    return result.cast(quotient)
 
 
 @SafeOp
 def divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    # The division comes last, as XLA would store its result for any selection after it to read.
     singular = is_zero(y) & ~jnp.isnan(x)
-    y = jnp.where(singular, 1, y)
+    x, y = jnp.where(singular, 0, x), jnp.where(singular, 1, y)
     if jnp.iscomplexobj(x):
         # Complex division adds products of the parts, which leave the range at both of its ends.
         x_scale, y_scale = (jnp.where(magnitude(v) < 1 / _LARGE, _SHIFT, _shrink(v)) for v in (x, y))
-        quotient = rescale(rescale(x, x_scale) / rescale(y, y_scale), y_scale / x_scale)
-    else:
-        # A divisor that depends on `x` is no constant, whose reciprocal XLA would fold into the scale.
-        quotient = (x * _shrink(y)) / jnp.where(jnp.isnan(x), x, y * _shrink(y))
-    return jnp.where(singular, 0, quotient)
+        return rescale(rescale(x, x_scale) / rescale(y, y_scale), y_scale / x_scale)
+    # A divisor that depends on `x` is no constant, whose reciprocal XLA would fold into the scale.
+    return (x * _shrink(y)) / jnp.where(jnp.isnan(x), x, y * _shrink(y))
 
 
 @divide.defslopes
 def _divide_slopes(out: jax.Array, x: jax.Array, y: jax.Array) -> list[Factors]:
     scale, inverse = reciprocal_factors(y)
-    return [(scale, inverse), (-out * scale, inverse)]
+    return [(reciprocal(y),), (-out * scale, inverse)]
 
 
 def _shrink(y: jax.Array) -> jax.Array:
@@ -62,9 +63,17 @@ def _shrink(y: jax.Array) -> jax.Array:
     return jnp.where(size > _LARGE, 1 / _SHIFT, jnp.ones_like(size))
 
 
+@SafeOp
 def reciprocal(y: jax.Array) -> jax.Array:
     """Return 1 / y, and 0 where `y` is zero."""
-    return divide(jnp.ones_like(y), y)
+    if jnp.iscomplexobj(y):
+        return divide(jnp.ones_like(y), y)
+    return 1 / jnp.where(is_zero(y), jnp.inf, y)
+
+
+@reciprocal.defslopes
+def _reciprocal_slopes(out: jax.Array, y: jax.Array) -> list[Factors]:
+    return [(-out, out)]
 
 
 def reciprocal_factors(y: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from stablenum._ops.arguments import Axes
-from stablenum._ops.arithmetic import divide, reciprocal, rsqrt
+from stablenum._ops.arithmetic import divide, reciprocal
 from stablenum._ops.powers import power
-from stablenum._ops.scaling import is_zero, top_exponent, two_to
+from stablenum._ops.scaling import is_zero
 from stablenum._ops.slopes import Factors, SafeOp, nan_or_one
 
 
@@ -32,16 +32,29 @@ def vector_norm(x: jax.Array, order: float, axes: Axes) -> jax.Array:
     return _general(x, axes=axes, order=order)
 
 
+def _scales(x: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
+    """Return a factor that brings the squares of `x` into range, and one that brings its norm into range.
+
+    The plain sum of squares tells which are needed, and is faster than a maximum.
+    """
+    shift = jnp.finfo(x.dtype).maxexp * 3 // 8
+    plain = jnp.square(lax.stop_gradient(x)).sum(axes, keepdims=True)
+    half = jnp.where(plain < 2.0 ** (-1.5 * shift), 2.0**shift, jnp.ones_like(plain))
+    half = jnp.where(jnp.isinf(plain), 2.0**-shift, half)
+    return half * half, jnp.minimum(half, 1)
+
+
 @SafeOp
-def _euclidean(x: jax.Array, *, axes: Axes) -> jax.Array:
-    e = top_exponent(x, axes)
-    return lax.sqrt(jnp.square(x * two_to(-e)).sum(axes, keepdims=True)) * two_to(e)
+def _euclidean(x: jax.Array, *, axes: Axes, shrunk: bool = False) -> jax.Array:
+    scale, shrink = _scales(x, axes)
+    return lax.sqrt(jnp.square(x * scale).sum(axes, keepdims=True)) * ((shrink if shrunk else 1) / scale)
 
 
 @_euclidean.defslopes
-def _euclidean_slopes(out: jax.Array, x: jax.Array, *, axes: Axes) -> list[Factors]:
-    x = x * two_to(-top_exponent(x, axes))
-    return [(x * rsqrt(jnp.square(x).sum(axes, keepdims=True)),)]
+def _euclidean_slopes(out: jax.Array, x: jax.Array, *, axes: Axes, shrunk: bool = False) -> list[Factors]:
+    _, shrink = _scales(x, axes)
+    direction = (x * shrink) * reciprocal(_euclidean(x, axes=axes, shrunk=True))
+    return [(direction, shrink) if shrunk else (direction,)]
 
 
 @SafeOp
