@@ -1,5 +1,9 @@
 """Prevent, find and repair NaNs in JAX."""
 
+from stablenum._checker.guard import Guard, diagnose, guard
+from stablenum._checker.report import NonFiniteError, Origin, Report
+from stablenum._checker.status import Status, checked
+from stablenum._marks import watch
 from stablenum._normalization import BatchStats, batch_norm, init_batch_stats
 from stablenum._ops import (
     safe_arccos,
@@ -29,6 +33,15 @@ from stablenum._ops import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "Guard",
+    "diagnose",
+    "guard",
+    "NonFiniteError",
+    "Origin",
+    "Report",
+    "Status",
+    "checked",
+    "watch",
     "BatchStats",
     "batch_norm",
     "init_batch_stats",

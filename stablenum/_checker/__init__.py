@@ -1,0 +1,1 @@
+"""`guard`, `checked` and `diagnose`: the fast path, the replay and the report."""

@@ -1,0 +1,169 @@
+"""Turns what the tracer recorded into an `Origin`, on the host."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from stablenum._checker import causes, render
+from stablenum._checker.report import Origin
+from stablenum._jaxpr import source
+from stablenum._jaxpr.nodes import Node
+from stablenum._jaxpr.phases import Phases
+from stablenum._jaxpr.source import Frame
+from stablenum._tracer import keys
+from stablenum._tracer.ledger import NEVER, Ledger, Site
+
+STABILIZE_HINT = "Or leave the code as it is and differentiate sn.stabilize(loss)."
+_PLUMBING = ("jax._src.lax.lax", "jax._src.numpy.array_methods", "jax._src.numpy.ufunc_api", "jax._src.numpy.util")
+_MOST_STEPS = 4
+
+
+def describe(sites: Sequence[Site], phases: Phases, ledger: Ledger, curable: bool = False) -> Origin | None:
+    """Describes the site in focus, or returns None if the run never came by it."""
+    record = ledger.record
+    if record.site < 0:
+        return None
+    site = sites[record.site]
+    node, seen = site.node, record.element != NEVER
+    frames = source.stack(node)
+    depth = source.user_depth(frames)
+    user = None if depth is None else frames[depth]
+    library = frames if depth is None else frames[depth + 1 :]
+    value, *operands = [_number(row, aval) for row, aval in zip(record.values, (site.aval, *site.operands), strict=False)]
+    index, shard = _position(site, int(record.element))
+    is_input = site.kind in ("argument", "closure")
+    backward = phases.is_backward(node) and not is_input
+    facts = causes.Facts(
+        kind=site.kind,
+        primitive=None if is_input or node is None else node.name,
+        dtype=site.aval.dtype,
+        value=value,
+        operands=tuple(operands),
+        params=node and node.eqn.params,
+        functions=tuple(part.lstrip("_") for frame in library for part in _owners(frame)),
+        backward=backward,
+        primal=phases.primal(node) if node and backward else None,
+        peak=float(record.peak) if site.measured else None,
+        argument=site.name,
+        sizes=_indexed_sizes(node),
+    )
+    if seen:
+        cause, hint, details = causes.explain(facts)
+    else:
+        cause, hint, details = f"non-finite {facts.primitive}", "", {"Operands": _UNSTABLE}
+    details = dict(details)
+    if site.summarised and operands:
+        details.setdefault("Operands", "finite ones reach " + " and ".join(map(render.number, operands)))
+    if seen and keys.kind_of(record.zero) == keys.UNDERFLOW:
+        lost = sites[keys.decode(record.zero)]
+        cause += ", where the 0 is an underflow"
+        details["Underflow"] = f"{lost.node and lost.node.name} fell below {lost.aval.dtype.name}'s range{_at(lost.node)}"
+    if ledger.turned[0] != NEVER:
+        details["Spread"] = "became NaN" + _at(sites[ledger.turned[1]].node)
+    return Origin(
+        file=user and user.file,
+        line=user and user.line,
+        source=linecache.getline(user.file, user.line).strip() if user else "",
+        stack=tuple(frames),
+        via=_via(library),
+        scope=source.scope(node),
+        phase="input" if is_input else "backward" if backward else "forward",
+        primitive=facts.primitive,
+        argument=site.name or None,
+        dtype=site.aval.dtype.name,
+        shape=tuple(site.aval.shape),
+        count=int(record.count),
+        index=index,
+        value=value if seen else math.nan,
+        operands=facts.operands if seen else (),
+        iteration=tuple(map(int, record.iteration[: len(node.loops()) if node and not is_input else 0])),
+        shard=shard,
+        cause=cause,
+        details=details,
+        hint=" ".join(filter(None, (hint and f"{hint}.", curable and STABILIZE_HINT))),
+    )
+
+
+_UNSTABLE = "unknown: the compiler rounds this operation differently each time it fuses it"
+
+
+def _number(parts: Any, aval: Any) -> Any:
+    if jnp.issubdtype(aval.dtype, jnp.complexfloating):
+        return complex(*parts)
+    return float(parts[0]) if jnp.issubdtype(aval.dtype, jnp.floating) else int(parts[0])
+
+
+def _position(site: Site, element: int) -> tuple[tuple[int, ...] | None, dict[str, int]]:
+    if element >= keys.LAST:
+        return None, {}
+    where = np.unravel_index(element, [*(size for _, size in site.shards), *site.aval.shape] or [1])
+    index = tuple(map(int, where[len(site.shards) :][: site.aval.ndim]))
+    shard = {_axis_name(axis): int(i) for (axis, _), i in zip(site.shards, where, strict=False) if axis is not None}
+    return index, shard | shard_of(site.aval.sharding, site.aval.shape, index)
+
+
+def _axis_name(axis: Any) -> str:
+    return "device" if "pmap_axis" in str(axis) else str(axis)
+
+
+def shard_of(sharding: Any, shape: Sequence[int], index: Sequence[int]) -> dict[str, int]:
+    """Returns the mesh coordinates of the shard that holds `index`, along the axes that split the array."""
+    shard: dict[str, int] = {}
+    for entry, size, i in zip(getattr(sharding, "spec", ()), shape, index, strict=False):
+        axes = entry if isinstance(entry, tuple) else (entry,) if isinstance(entry, str) else ()
+        sizes = [sharding.mesh.shape[axis] for axis in axes]
+        if math.prod(sizes) > 1:
+            block = np.unravel_index(i // -(-size // math.prod(sizes)), sizes)
+            shard.update(zip(map(_axis_name, axes), map(int, block), strict=True))
+    return shard
+
+
+def _indexed_sizes(node: Node | None) -> tuple[int, ...]:
+    if node is None or node.name != "gather":
+        return ()
+    table: Any = node.eqn.invars[0].aval
+    return tuple(table.shape[axis] for axis in node.eqn.params["dimension_numbers"].start_index_map)
+
+
+def _at(node: Node | None) -> str:
+    frames, scope = source.stack(node), source.scope(node)
+    depth = source.user_depth(frames)
+    line = "" if depth is None else f" at {render.place(frames[depth].file, frames[depth].line)}"
+    return (f" in {scope}" if scope else "") + line
+
+
+def _owners(frame: Frame) -> list[str]:
+    """Returns the function's name, or for a nested function the name of the one around it."""
+    outer = frame.function.partition(".<locals>")[0]
+    return [outer.removesuffix("_jvp").rpartition(".")[2]] if not outer.startswith("<") else []
+
+
+def _via(library: Sequence[Frame]) -> tuple[str, ...]:
+    """Names the public functions on the way: the first, and the last few."""
+    names = []
+    for frame in library:
+        module = source.module_of(frame.file) or ""
+        name = frame.function.partition(".<locals>")[0].removesuffix(".__call__")
+        private = name.startswith(("_", "<")) or "._" in name or "wrap" in name.lower()
+        if not private and module not in _PLUMBING:
+            names.append(f"{_public(module)}.{name}")
+    names = [name for name, _ in itertools.groupby(names)]
+    # Once inside JAX, its inner calls are of no use to the reader.
+    while len(names) > 1 and names[-2].startswith("jax."):
+        names.pop()
+    return tuple(names if len(names) <= _MOST_STEPS else [names[0], "...", *names[1 - _MOST_STEPS :]])
+
+
+def _public(module: str) -> str:
+    parts = module.replace("._src", "").split(".")
+    if parts[0] == "jax":
+        deep = parts[1:2] == ["scipy"] or parts[2:3] in (["linalg"], ["fft"])
+        return ".".join(parts if deep else parts[:2])
+    return ".".join(parts[:2]) if parts[0] == "flax" else parts[0]

@@ -1,0 +1,175 @@
+"""Dispatches a step with its flag fused in, and judges the outcome on the host."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import numpy as np
+from jax.experimental import checkify
+
+from stablenum import _calls, _finite
+from stablenum._checker.plans import Planner, Untraceable, inside_transformation
+from stablenum._checker.policy import Policy
+from stablenum._checker.program import Program
+from stablenum._checker.replay import Investigator
+from stablenum._checker.report import Report
+from stablenum._tracer import effects
+from stablenum._tree import is_array, is_inexact, named_leaves
+
+_grades = jax.jit(_finite.grades)
+
+
+@dataclasses.dataclass(slots=True)
+class Call:
+    """A dispatched call, with all that a report on it needs.
+
+    Attributes:
+      program: None if the step could not be traced and ran as it is. Then `report` is ready.
+      extras: the grades of the marks, the tapes, and the errors of the step's own chex assertions.
+    """
+
+    layout: _calls.Layout
+    arrays: list[Any]
+    objects: dict[int, Any]
+    program: Program | None = None
+    flag: Any = True
+    outs: Any = None
+    extras: Any = None
+    report: Report | None = None
+
+    def result(self, commit: bool) -> Any:
+        return self.program.results.deliver(self.outs, self.objects, commit) if self.program else self.outs
+
+
+class Runner:
+    def __init__(self, step: Callable[..., Any], policy: Policy) -> None:
+        if not callable(step):
+            raise TypeError(f"Expected the step function, and got {type(step).__name__}. Pass it uncalled.")
+        self.step, self.policy, self.planner = step, policy, Planner(step)
+        self.intended: frozenset[str] = frozenset()
+        self._untraceable: dict[Any, str] = {}
+        self._programs: dict[Any, Program] = {}
+        self._investigators: dict[Program, Investigator] = {}
+        self._compiled = jax.jit(self._checked_step, static_argnums=(0, 1))
+
+    def _program(self, layout: _calls.Layout, arrays: list[Any]) -> Program:
+        traced = self.planner.trace(layout, arrays)
+        if traced.jaxpr not in self._programs:
+            self._programs[traced.jaxpr] = Program(self.planner.step, traced, layout, self.policy)
+        return self._programs[traced.jaxpr]
+
+    def _checked_step(self, layout: _calls.Layout, intended: frozenset[str], *arrays: Any) -> Any:
+        program, errors = self._program(layout, list(arrays)), None
+        if program.holds("check"):
+            errors, (outs, marked, tapes) = checkify.checkify(program.run)(arrays)
+        else:
+            outs, marked, tapes = program.run(arrays)
+        flag = program.surely_healthy(outs, marked, program.limits(intended))
+        return program, flag, outs, (marked if program.alarms else None, tapes, errors)
+
+    def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        call = Call(*self.planner.flatten(args, kwargs))
+        try:
+            reason = self._untraceable.get(call.layout.treedef) if self._untraceable else None
+            if reason is None:
+                hash(call.layout.static)
+        except TypeError as error:
+            reason = f"an argument is neither an array nor hashable ({error})"
+        if reason is None:
+            try:
+                call.program, call.flag, call.outs, call.extras = self._compiled(call.layout, self.intended, *call.arrays)
+            except Untraceable as error:
+                reason = f"{type(error.__cause__).__name__}: {next(iter(str(error.__cause__).splitlines()), '')}"
+            except Exception as error:
+                if isinstance(error, jax.errors.JaxRuntimeError) or "callback" in str(error).lower():
+                    raise self._own_error(call, error) from None
+                raise
+        if reason is not None:
+            self._run_as_it_is(call, args, kwargs, reason)
+        elif isinstance(call.flag, jax.core.Tracer):
+            raise inside_transformation()
+        return call
+
+    def _run_as_it_is(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> None:
+        """Checks the outputs of a step that only runs eagerly. If the step is broken, this raises its error."""
+        call.outs = self.step(*args, **kwargs)
+        note = f"The step cannot be traced, so only what it returns is checked and no origin can be named. Guard its jitted part instead. Tracing gave {reason}"
+        if call.layout.treedef not in self._untraceable:
+            self._untraceable[call.layout.treedef] = reason
+            warnings.warn(note, stacklevel=4)
+        leaves = {p: np.asarray(x) if isinstance(x, (float, complex)) else x for p, x in named_leaves(call.outs, "out")}
+        checked = {p: lenient for p, lenient in self.policy.select(list(leaves)).items() if is_array(leaves[p]) and is_inexact(leaves[p])}
+        grades = [_grades([leaves[path]])[0] for path in checked]
+        failed = tuple(p for p, grade in zip(checked, grades, strict=True) if grade > checked[p])
+        call.report = Report(outputs=failed, notes=(note,))
+
+    def judge(self, call: Call, thorough: bool = False) -> Report | None:
+        """Waits for a call. Returns its report if it failed, or with `thorough` in any case."""
+        program = call.program
+        if program is None:
+            return call.report if thorough or (call.report and not call.report.ok) else None
+        try:
+            healthy = bool(call.flag)
+            if program.jaxpr.effects:
+                jax.block_until_ready(call.outs)
+        except Exception as error:
+            raise self._own_error(call, error) from None
+        marked, tapes, errors = call.extras
+        if errors is not None and not thorough and errors.get() is not None:
+            self._fire_assertions(call, errors)
+        if healthy and not thorough:
+            return None
+        grades = [*np.asarray(_grades([call.outs[i] for i in program.outputs])), *np.asarray(marked if program.alarms else [])]
+        limits = program.limits(self.intended)
+        if not thorough and all(grade <= limit for grade, limit in zip(grades, limits, strict=True)):
+            return None
+        bad = {p: int(g) for p, g, limit in zip(program.paths, grades, program.limits(), strict=True) if g > limit}
+        report, intended = self._investigator(program).explain(call.arrays, tapes, bad)
+        self.intended |= intended
+        # An infinity that was found intended once stays so, even if this replay could not confirm it.
+        known = {path for path in self.intended if bad.get(path) == _finite.INFINITE}
+        return report if thorough or set(report.outputs) - known else None
+
+    def _investigator(self, program: Program) -> Investigator:
+        if program not in self._investigators:
+            self._investigators[program] = Investigator(program)
+        return self._investigators[program]
+
+    def _fire_assertions(self, call: Call, errors: checkify.Error) -> None:
+        """Has `chexify` itself raise the step's failed assertion, so that type and text are its own."""
+        try:
+            chex.chexify(lambda: checkify.check_error(errors), async_check=False)()
+        except Exception as error:
+            self._annotate(call, error)
+            raise
+
+    def _own_error(self, call: Call, error: Exception) -> Exception:
+        """Returns the error that a step raised at run time, with a note on the fault behind it."""
+        try:
+            call.program = call.program or self._program(call.layout, call.arrays)
+        except Exception:
+            return error
+        if not call.program.holds("pure_callback", *effects.SILENT):
+            return error
+        if self.planner.filters and not call.program.holds(*effects.SILENT):
+            # Only an outermost `filter_jit` turns XLA's error into Equinox's readable one.
+            spare = [x.copy() if isinstance(x, jax.Array) else x for x in call.arrays]
+            args, kwargs = self.planner.inputs(call.layout, spare)
+            try:
+                self.step(*args, **kwargs)
+            except Exception as native:
+                error = native
+        self._annotate(call, error)
+        return error
+
+    def _annotate(self, call: Call, error: Exception) -> None:
+        assert call.program is not None
+        report, _ = self._investigator(call.program).explain(call.arrays, None, None)
+        if report.origin:
+            found = Report(origins=report.origins, notes=report.notes, outputs=("none: the step raised",))
+            error.add_note(f"stablenum found a fault that is the likely cause: {found}")

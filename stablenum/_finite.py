@@ -1,0 +1,51 @@
+"""Finiteness tests for many arrays at once."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+FINITE, INFINITE, NAN = 0, 1, 2
+
+# Below this size a kernel's launch costs more than its work, so like arrays share one.
+_SMALL = 1 << 15
+
+
+def widen(x: Any) -> jax.Array:
+    """Returns `x` in float32 if it is narrower. Float8 supports few operations and no promotion."""
+    x = jnp.asarray(x)
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+
+
+def grade(x: Any) -> jax.Array:
+    """Returns the worst of FINITE, INFINITE and NAN among the elements of `x`."""
+    x = widen(x)
+    return jnp.max(jnp.where(jnp.isnan(x), NAN, jnp.isinf(x).astype(jnp.int8)), initial=FINITE)
+
+
+def grades(arrays: Sequence[Any]) -> jax.Array:
+    return jnp.stack([grade(x) for x in arrays]) if arrays else jnp.zeros(0, jnp.int8)
+
+
+def surely_finite(arrays: Sequence[Any]) -> jax.Array:
+    """Returns True only if all elements are finite. False calls for an exact look.
+
+    A sum is not finite if any term is not, and XLA sums several times faster than it reduces a
+    predicate. Huge finite terms can overflow the sum, which is why False proves nothing.
+    """
+    groups = collections.defaultdict(list)
+    for i, x in enumerate(lax.stop_gradient(widen(x)) for x in arrays):
+        aval = jax.typeof(x)
+        groups[(aval.shape, aval.dtype, aval.sharding) if x.size <= _SMALL else i].append(x)
+    sums = collections.defaultdict(list)
+    for group in groups.values():
+        total = functools.reduce(lax.add, group)
+        sums[total.dtype].append(total.sum())
+    finite = [jnp.isfinite(functools.reduce(lax.add, terms)) for terms in sums.values()]
+    return functools.reduce(jnp.logical_and, finite, jnp.array(True))

@@ -1,0 +1,1 @@
+"""Reading and evaluating jaxprs. The tracer and `stabilize` both build on this."""

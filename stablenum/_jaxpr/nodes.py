@@ -1,0 +1,110 @@
+"""A jaxpr unfolded into a tree.
+
+JAX caches inner traces, so two calls can share one equation. A node is an equation at one place
+in the program, which is what has a source line, a scope and a phase.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend import core
+
+from stablenum import _compat
+
+# Primitives that pass their operands to one inner jaxpr, and the parameter that holds it.
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "composite": "jaxpr",
+    "call": "call_jaxpr",
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+}
+
+
+class Body:
+    """The equations of one jaxpr, inside `parent`."""
+
+    def __init__(self, jaxpr: Any, parent: Node | None = None) -> None:
+        self.jaxpr, self.consts = _compat.open_jaxpr(jaxpr)
+        self.parent = parent
+        self.nodes = [Node(eqn, parent) for eqn in self.jaxpr.eqns]
+
+    def walk(self) -> Iterator[Node]:
+        """Yields every node at any depth, in program order."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+    def first_reader(self, var: Any) -> Node | None:
+        """Returns the first operation that reads `var`, looking into calls and loops."""
+        for node in self.nodes:
+            if any(atom is var for atom in node.eqn.invars):
+                for body in node.bodies:
+                    for outer, inner in zip(node.operands_of(body), body.jaxpr.invars, strict=True):
+                        if outer is var and (reader := body.first_reader(inner)):
+                            return reader
+                return node
+        return self.parent
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    eqn: core.JaxprEqn
+    parent: Node | None
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @functools.cached_property
+    def bodies(self) -> list[Body]:
+        """The inner jaxprs that compute this node's results. Other primitives are opaque."""
+        name, params = self.name, self.eqn.params
+        if name in CALLS:
+            inner = [params[CALLS[name]]]
+        elif name in ("scan", "shard_map"):
+            inner = [params["jaxpr"]]
+        elif name == "while":
+            inner = [params["cond_jaxpr"], params["body_jaxpr"]]
+        elif name == "cond":
+            inner = list(params["branches"])
+        elif name == "custom_linear_solve":
+            inner = [params["jaxprs"].solve]
+        else:
+            inner = []
+        return [Body(jaxpr, self) for jaxpr in inner]
+
+    def operands_of(self, body: Body, operands: list[Any] | None = None) -> list[Any]:
+        """Picks the operands that `body` takes, from the equation's own or from their stand-ins."""
+        params = self.eqn.params
+        operands = list(self.eqn.invars if operands is None else operands)
+        if self.name == "cond":
+            return operands[1:]
+        if self.name == "while":
+            test, step = params["cond_nconsts"], params["body_nconsts"]
+            return operands[:test] + operands[test + step :] if body is self.bodies[0] else operands[test:]
+        if self.name == "custom_linear_solve":
+            lengths = params["const_lengths"]
+            start = lengths.matvec + lengths.vecmat
+            return operands[start : start + lengths.solve] + operands[sum(lengths) :]
+        return operands
+
+    def lineage(self) -> Iterator[Node]:
+        """Yields this node, then those that enclose it."""
+        node: Node | None = self
+        while node is not None:
+            yield node
+            node = node.parent
+
+    def loops(self) -> list[Node]:
+        """Returns the enclosing loops, outermost first."""
+        return [node for node in self.lineage() if node is not self and node.name in ("scan", "while")][::-1]

@@ -1,0 +1,148 @@
+"""Tells the operations that only a derivative needs from those that compute a value.
+
+No single sign settles it. Transposed equations are backward, but a rule's coefficients (the
+division in the derivative of `sqrt`) run with the forward pass and carry the primal's traceback.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from jax.extend import core
+
+from stablenum._jaxpr import source
+from stablenum._jaxpr.nodes import Body, Node
+
+# `jax.numpy` wraps these one to one, so what shares their traceback is their derivative.
+_SINGLE = frozenset(
+    "sqrt rsqrt cbrt pow integer_pow log log1p asin acos acosh atanh atan2 abs div tan erf_inv".split()
+)
+_PREPARATION = ("convert_element_type", "broadcast_in_dim", "pvary")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    """What an equation's traceback says.
+
+    Attributes:
+      anchor: the call that the user's program made. A primal and its derivative share it.
+      in_rule: whether a derivative rule made the equation.
+      in_builtin_rule: whether that rule was one of JAX's formulas, which make no primal.
+    """
+
+    anchor: tuple[Any, ...]
+    in_rule: bool
+    in_builtin_rule: bool
+
+
+def _place(node: Node) -> _Place:
+    traceback = node.eqn.source_info.traceback
+    anchor: list[Any] = []
+    in_rule = builtin = False
+    for code, address in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+        if not source.is_machinery(code.co_filename):
+            anchor.append((code, address))
+        elif anchor and code.co_name.startswith(("process_", "_flatten_jvp", "_flatten_fwd", "standard_jvp")):
+            if source.module_of(code.co_filename) in ("jax._src.interpreters.ad", "jax._src.custom_derivatives"):
+                in_rule, anchor = True, []
+                builtin |= code.co_name.startswith("standard_jvp")
+    return _Place(tuple(anchor), in_rule, builtin)
+
+
+class Phases:
+    """The phase of every node in a program."""
+
+    def __init__(self, body: Body) -> None:
+        self._places = {node: _place(node) for node in body.walk()}
+        self._backward: set[Node] = set()
+        self._needed: set[Node] = set()
+        self._primals: dict[Any, Node] = {}
+        self._forward: set[Any] = set()
+        self._find_needed(body, [True] * len(body.jaxpr.outvars))
+        self._classify(body, in_rule=False)
+
+    def is_backward(self, node: Node | None) -> bool:
+        return node in self._backward
+
+    def primal(self, node: Node) -> str | None:
+        """Names the primitive whose derivative a backward node is part of, if that is known."""
+        for level in node.lineage():
+            primal = self._primals.get(self._places[level].anchor)
+            if primal is not None and not primal.bodies:
+                return primal.name
+            if not self._places[level].in_rule and level is not node:
+                break
+        return None
+
+    def _find_needed(self, body: Body, results: list[bool]) -> list[bool]:
+        """Collects the nodes with a path to a result, or to a dead end, that is never transposed.
+
+        The dead end is the loss, which `jax.grad` computes and drops.
+        """
+        needed: dict[Any, bool] = {}
+
+        def note(atoms: Any, flags: Any) -> None:
+            for atom, flag in zip(atoms, flags, strict=True):
+                if not isinstance(atom, core.Literal):
+                    needed[atom] = needed.get(atom, False) or flag
+
+        note(body.jaxpr.outvars, results)
+        for node in reversed(body.nodes):
+            eqn = node.eqn
+            outs = [needed.get(var, True) and _direction(node) != "transposed" for var in eqn.outvars]
+            if any(outs):
+                self._needed.add(node)
+            if not node.bodies or node.name in ("while", "cond"):
+                note(eqn.invars, [any(outs)] * len(eqn.invars))
+            for inner in node.bodies:
+                matched = len(inner.jaxpr.outvars) == len(outs)
+                flags = self._find_needed(inner, outs if matched else [True] * len(inner.jaxpr.outvars))
+                note(node.operands_of(inner), flags)
+        return [needed.get(var, False) for var in body.jaxpr.invars]
+
+    def _classify(self, body: Body, in_rule: bool) -> None:
+        head: Node | None = None  # The first of a run of equations with one traceback.
+        for node in body.nodes:
+            place, direction = self._places[node], _direction(node)
+            traceback = node.eqn.source_info.traceback
+            if head is None or head.eqn.source_info.traceback is not traceback or head.name in _PREPARATION:
+                head = node
+            identity = id(traceback), node.name
+            if direction == "recomputed":
+                backward = identity not in self._forward
+            elif direction == "differentiated":
+                follows = head is not node
+                backward = place.in_builtin_rule or (follows and head.name in _SINGLE)
+                backward |= node not in self._needed and (follows or in_rule or place.in_rule)
+            else:
+                backward = direction == "transposed"
+            if backward:
+                self._backward.add(node)
+            else:
+                self._forward.add(identity)
+                known = self._primals.get(place.anchor)
+                if place.anchor and (known is None or _rank(node) > _rank(known)):
+                    self._primals[place.anchor] = node
+            for inner in node.bodies:
+                self._classify(inner, in_rule or place.in_rule)
+
+
+def _rank(node: Node) -> int:
+    """Orders the forward equations of one call by how well they name it."""
+    if node.name in ("eigh", "eig", "svd", "qr", "cholesky", "lu"):
+        return 3
+    return 2 if node.name in _SINGLE and node.name != "div" else int(node.name not in _PREPARATION)
+
+
+def _direction(node: Node) -> str:
+    differentiated = False
+    for level in node.lineage():
+        for entry in reversed(level.eqn.source_info.name_stack.stack):
+            is_transform = type(entry).__name__ == "Transform"
+            if entry.name == "rematted_computation":
+                return "recomputed"
+            if is_transform and entry.name == "transpose":
+                return "transposed"
+            differentiated |= is_transform and entry.name == "jvp"
+    return "differentiated" if differentiated else "plain"

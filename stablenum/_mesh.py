@@ -1,0 +1,47 @@
+"""Helpers for code that may run inside `shard_map` or `pmap`, or on explicitly sharded arrays."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+from jax import lax
+
+
+def manual_axes() -> tuple[Any, ...]:
+    """Returns the mesh axes over which the calling code is mapped."""
+    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def varying_axes(x: Any) -> frozenset[Any]:
+    return jax.typeof(x).mat.varying
+
+
+def vary(tree: Any) -> Any:
+    """Types each leaf as different on every shard, so that loop carries and branches agree."""
+    if not (axes := manual_axes()):
+        return tree
+
+    def cast(x: Any) -> Any:
+        missing = tuple(axis for axis in axes if axis not in varying_axes(x))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, tree)
+
+
+def largest(tree: Any, axes: tuple[Any, ...]) -> Any:
+    """Takes each leaf's maximum over the shards along `axes`, which may be none."""
+    return lax.pmax(vary(tree), axes) if axes else tree
+
+
+def spread_like(x: Any, like: Any, dims: tuple[int, ...] | None = None) -> jax.Array:
+    """Broadcasts `x` to the shape and the explicit sharding of `like`, an array or an abstract value."""
+    have = jax.typeof(x)
+    want = like if isinstance(like, jax.core.ShapedArray) else jax.typeof(like)
+    if dims is None:
+        dims = tuple(range(want.ndim - have.ndim, want.ndim))
+    if not any(want.sharding.spec) and not any(have.sharding.spec):
+        return lax.broadcast_in_dim(x, want.shape, dims)
+    if have.shape == want.shape:
+        return jax.sharding.reshard(x, want.sharding)
+    return lax.broadcast_in_dim(x, want.shape, dims, out_sharding=want.sharding)

@@ -1,0 +1,292 @@
+"""Which operand elements each result element depends on, primitive by primitive.
+
+A rule takes an equation, its operands, their keys and its results. It returns the inherited keys.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from stablenum._finite import widen
+from stablenum._jaxpr.evaluate import bind
+from stablenum._mesh import largest, manual_axes, spread_like, vary
+from stablenum._tracer import keys
+from stablenum._tracer.keys import NONE, Key
+from stablenum._tree import is_inexact
+
+
+class Operation(NamedTuple):
+    eqn: core.JaxprEqn
+    values: list[Any]
+    keys: list[Any]  # None for an operand that is not a float.
+    outs: list[Any]
+    backward: bool
+
+
+Rule = Callable[[Operation], list[Any]]
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These only rearrange elements, so the same primitive rearranges the keys.
+MOVES = _names("""
+    all_gather all_gather_invariant all_to_all broadcast_in_dim concatenate device_put dynamic_slice
+    dynamic_update_slice pad pbroadcast ppermute reshape reshard rev scatter select_n sharding_constraint
+    slice split squeeze stack tile transpose unstack maybe_set select_if_vmap""")
+IDENTITIES = _names("""
+    copy name stop_gradient pvary optimization_barrier stablenum_mark layout_constraint nonbatchable
+    nondifferentiable nondifferentiable_backward stage stablenum_forward_only""")
+# Elementwise, and never the first to leave the finite numbers.
+TAME = _names("""
+    neg sign floor ceil round tanh logistic erf erfc atan atan2 asinh cbrt real imag conj complex
+    bessel_i0e bessel_i1e""")
+ELEMENTWISE = TAME | _names("""
+    abs acos acosh acospi add add_any asin asinpi atan2pi atanh atanpi convert_element_type cos cosh cospi
+    digamma div erf_inv exp exp2 exp2m1 expm1 fma fmuladd igamma igamma_grad_a igammac integer_pow lgamma
+    log log1p log2 log2p1 mul nextafter one_minus_square polygamma polynomial pow random_gamma_grad
+    reduce_precision regularized_incomplete_beta rem rsqrt sin sinh sinpi sqrt square sub tan tanpi zeta
+    stablenum_scale""")
+# An infinite result of these is an operand, perhaps with another sign or type.
+COPIES = _names("neg abs real imag conj complex convert_element_type reduce_precision floor ceil round")
+# These yield one of their operands' elements.
+CHOICES = _names("""
+    max min clamp reduce_max reduce_min cummax cummin reduce_window_max reduce_window_min pmax pmin
+    scatter-max scatter-min sort top_k""")
+CAN_UNDERFLOW = _names("exp exp2 mul div square integer_pow pow logistic erfc convert_element_type")
+LOGIC = _names("eq ne lt le gt ge is_finite and or not")
+MATRIX_FUNCTIONS = _names("""
+    cholesky cholesky_update eig eigh geqrf geqp3 hessenberg householder_product lu qr schur svd
+    tridiagonal tridiagonal_solve symmetric_product""")
+
+
+def _floats(op: Operation) -> list[Key]:
+    return [key for key in op.keys if key is not None]
+
+
+def _top(key: Key, axes: Sequence[int] | None = None) -> Key:
+    return jnp.max(key, None if axes is None else tuple(axes), initial=NONE)
+
+
+def _onto(key: Key, kept: Sequence[int], out: Any, places: Sequence[int]) -> Key:
+    """Reduces `key` to its axes `kept`, and broadcasts those to the axes `places` of `out`."""
+    reduced = _top(key, [axis for axis in range(key.ndim) if axis not in kept])
+    order = sorted(range(len(kept)), key=lambda i: places[i])
+    reduced = reduced.transpose([sorted(kept).index(kept[i]) for i in order])
+    return spread_like(reduced, out, tuple(sorted(places)))
+
+
+def move(op: Operation, **changes: Any) -> list[Any]:
+    operands = [value if key is None else key for value, key in zip(op.values, op.keys, strict=True)]
+    return bind(op.eqn, vary(operands), **changes)
+
+
+def _gather(op: Operation) -> list[Any]:
+    return move(op, fill_value=0)
+
+
+def _extremum(rule: Rule, sign: int) -> Rule:
+    """Lets a maximum (sign 1) or a minimum (-1) ignore the infinities that lost."""
+
+    def chosen(op: Operation) -> list[Any]:
+        loser = -sign * jnp.inf
+        winners = [
+            None if key is None else jnp.where(widen(x) == loser, NONE, key)
+            for x, key in zip(op.values, op.keys, strict=True)
+        ]
+        return [jnp.where(widen(op.outs[0]) == loser, rule(op)[0], rule(op._replace(keys=winners))[0])]
+
+    return chosen
+
+
+def _together(op: Operation) -> list[Any]:
+    return [keys.merge(_floats(op))]
+
+
+def _clamp(op: Operation) -> list[Any]:
+    out, pairs = widen(op.outs[0]), zip(map(widen, op.values), op.keys, strict=True)
+    return [keys.merge([jnp.where((x == out) | jnp.isnan(x), key, NONE) for x, key in pairs])]
+
+
+def _reduce(op: Operation) -> list[Any]:
+    axes = op.eqn.params.get("axes", op.eqn.params.get("dimensions"))
+    return [keys.merge([_top(key, axes) if key.ndim else key for key in _floats(op)])] * len(op.outs)
+
+
+def _cumulative(op: Operation) -> list[Any]:
+    return [lax.cummax(op.keys[0], op.eqn.params["axis"], op.eqn.params["reverse"])]
+
+
+def _window(op: Operation) -> list[Any]:
+    names = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
+    window = [op.eqn.params.get(name) for name in names]
+    return [lax.reduce_window(op.keys[0], NONE, lax.max, *window)] * len(op.outs)
+
+
+def _unpool(op: Operation) -> list[Any]:
+    """The derivative of max pooling. It is exact for each example and channel, not for each window."""
+    kept = [axis for axis, size in enumerate(op.eqn.params["window_dimensions"]) if size == 1]
+    kept = [axis for axis in kept if op.keys[0].shape[axis] == op.outs[0].shape[axis]]
+    return [_onto(op.keys[0], kept, op.outs[0], kept)]
+
+
+def _scatter(op: Operation) -> list[Any]:
+    params = op.eqn.params
+    options = {name: params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
+    return [lax.scatter_max(op.keys[0], op.values[1], op.keys[2], params["dimension_numbers"], **options)]
+
+
+def _sort(op: Operation) -> list[Any]:
+    moved = iter(bind(op.eqn, vary([*op.values, *_floats(op)]), is_stable=True)[len(op.values) :])
+    return [None if key is None else next(moved) for key in op.keys]
+
+
+def _top_k(op: Operation) -> list[Any]:
+    return [jnp.take_along_axis(op.keys[0], op.outs[1], op.eqn.params.get("axis", -1)), None]
+
+
+def _contracted(op: Operation, side: int, shared: Sequence[Sequence[int]]) -> Key:
+    """Returns the keys of one factor of a product. `shared` lists the axes that the factors have in common.
+
+    In a derivative, an element that meets nothing but zeros is a leak that `stabilize` stops.
+    """
+    key, other = op.keys[side], op.values[1 - side]
+    if key is None:
+        return keys.blank(op.values[side])
+    if not op.backward or any(key.shape[a] != other.shape[b] for a, b in zip(*shared[:: 1 - 2 * side], strict=True)):
+        return key
+    live = _onto((widen(other) != 0).astype(jnp.uint32), shared[1 - side], key, shared[side])
+    return keys.soften(key, live == 0)
+
+
+def _dot(op: Operation) -> list[Any]:
+    contracting, batch = op.eqn.params["dimension_numbers"]
+    shared = [(*batch[side], *contracting[side]) for side in (0, 1)]
+    parts, start = [], len(batch[0])
+    for side in (0, 1):
+        free = [axis for axis in range(jnp.ndim(op.values[side])) if axis not in shared[side]]
+        places = [*range(len(batch[0])), *range(start, start + len(free))]
+        parts.append(_onto(_contracted(op, side, shared), [*batch[side], *free], op.outs[0], places))
+        start += len(free)
+    return [keys.merge(parts)]
+
+
+def _convolution(op: Operation) -> list[Any]:
+    params, out = op.eqn.params, op.outs[0]
+    image, kernel, result = params["dimension_numbers"]
+    shared = [image[1:2], kernel[1:2]]
+    by_kernel = _onto(_contracted(op, 1, shared), kernel[:1], out, result[1:2])
+    key = _contracted(op, 0, shared).transpose(image)
+    groups, batch_groups = params["feature_group_count"], params["batch_group_count"]
+    batch, features, *space = key.shape
+    key = key.reshape(batch_groups, batch // batch_groups, groups, features // groups, *space)
+    key = jnp.moveaxis(_top(key, [3]), 0, 1).reshape(batch // batch_groups, batch_groups * groups, *space)
+    edges = [(low, high, gap - 1) for (low, high), gap in zip(params["padding"], params["lhs_dilation"], strict=True)]
+    key = lax.reduce_window(
+        lax.pad(key, NONE, [(0, 0, 0)] * 2 + edges),
+        NONE,
+        lax.max,
+        (1, 1, *(op.values[1].shape[axis] for axis in kernel[2:])),
+        (1, 1, *params["window_strides"]),
+        "VALID",
+        window_dilation=(1, 1, *params["rhs_dilation"]),
+    )
+    key = jnp.repeat(key, out.shape[result[1]] // key.shape[1], axis=1)
+    by_image = key.transpose([result.index(axis) for axis in range(out.ndim)])
+    return [jnp.maximum(spread_like(by_image, out), by_kernel)]
+
+
+def _batched(op: Operation, batch: int) -> list[Any]:
+    """Mixes everything within an example, and nothing across the leading `batch` axes."""
+    axes = range(batch)
+    return [
+        keys.merge([_onto(key, axes, out, axes) for key in _floats(op)]) if is_inexact(out) else None
+        for out in op.outs
+    ]
+
+
+def _triangular_solve(op: Operation) -> list[Any]:
+    (matrix, right), out, params = op.keys, op.outs[0], op.eqn.params
+    batch = list(range(out.ndim - 2))
+    vectors = [*batch, out.ndim - (1 if params["left_side"] else 2)]
+    read = (jnp.tril if params["lower"] else jnp.triu)(
+        matrix, (-1 if params["lower"] else 1) * params["unit_diagonal"]
+    )
+    return [jnp.maximum(_onto(read, batch, out, batch), _onto(right, vectors, out, vectors))]
+
+
+def _collective(op: Operation) -> list[Any]:
+    params = op.eqn.params
+    local = [axis for axis in params["axes"] if isinstance(axis, int)]
+    named = tuple(axis for axis in params["axes"] if not isinstance(axis, int))
+    groups = params.get("axis_index_groups")
+    return [
+        None if key is None else lax.pmax(vary(_top(key, local)), named, axis_index_groups=groups)
+        for key in op.keys
+    ]
+
+
+def _reduce_scatter(op: Operation) -> list[Any]:
+    params, key = op.eqn.params, vary(op.keys[0])
+    name, axis, groups = params["axis_name"], params["scatter_dimension"], params["axis_index_groups"]
+    if params["tiled"]:
+        key = key.reshape(*key.shape[:axis], params["axis_size"], -1, *key.shape[axis + 1 :])
+    return [_top(lax.all_to_all(key, name, axis, axis, axis_index_groups=groups), [axis])]
+
+
+def default(op: Operation) -> list[Any]:
+    """The rule for a primitive that has none: any result element may depend on any operand element.
+
+    It never blames a primitive for a value that came in bad. An operand that is bad at the very same
+    position is taken as the source, which is exact for elementwise primitives and for copies.
+    """
+    anywhere = keys.merge([jnp.asarray(NONE), *map(_top, _floats(op))])
+    names = jax.tree.leaves([op.eqn.params.get(name) for name in ("axis_name", "axes")])
+    anywhere = largest(anywhere, tuple(name for name in names if name in manual_axes()))
+
+    def inherited(out: Any) -> Key:
+        aligned = [spread_like(key, out) for key in _floats(op) if key.shape == jnp.shape(out)]
+        here = keys.merge([keys.blank(out), *aligned])
+        return jnp.where(here >= keys.floor(keys.WRITTEN), here, jnp.where(keys.is_fault(anywhere), anywhere, NONE))
+
+    return [inherited(out) if is_inexact(out) else None for out in op.outs]
+
+
+RULES: dict[str, Rule] = {
+    "gather": _gather,
+    "clamp": _clamp,
+    "sort": _sort,
+    "top_k": _top_k,
+    "dot_general": _dot,
+    "conv_general_dilated": _convolution,
+    "select_and_scatter_add": _unpool,
+    "triangular_solve": _triangular_solve,
+    "reduce_scatter": _reduce_scatter,
+    "fft": lambda op: _batched(op, op.outs[0].ndim - len(op.eqn.params["fft_lengths"])),
+    **dict.fromkeys(MATRIX_FUNCTIONS, lambda op: _batched(op, min(x.ndim for x in op.values[:1]) - 2)),
+    "tridiagonal_solve": lambda op: _batched(op, op.values[0].ndim - 1),
+    **dict.fromkeys(("reduce_sum", "reduce_prod", "reduce"), _reduce),
+    **dict.fromkeys(("cumsum", "cumprod", "cumlogsumexp"), _cumulative),
+    **dict.fromkeys(("reduce_window_sum", "reduce_window", "select_and_gather_add"), _window),
+    **dict.fromkeys(("scatter-add", "scatter-sub", "scatter-mul"), _scatter),
+    **dict.fromkeys(("psum", "psum_invariant"), _collective),
+    **{
+        prefix + suffix: _extremum(rule, sign)
+        for suffix, sign in (("max", 1), ("min", -1))
+        for prefix, rule in (
+            ("", _together),
+            ("reduce_", _reduce),
+            ("cum", _cumulative),
+            ("reduce_window_", _window),
+            ("scatter-", _scatter),
+            ("p", _collective),
+        )
+    },
+}
