@@ -18,6 +18,11 @@ class ResultType(NamedTuple):
     dtype: np.dtype
     weak: bool
 
+    @property
+    def strong(self) -> ResultType:
+        """The type of a reduction, which is never weak."""
+        return self._replace(weak=False)
+
     def cast(self, x: jax.Array) -> jax.Array:
         """Round `x` to this type. A real `x` stays real."""
         dtype = self.dtype if jnp.iscomplexobj(x) else np.dtype(jnp.finfo(self.dtype).dtype)

@@ -121,7 +121,7 @@ def batch_norm(
         )
     else:
         y = standardize_with(keep(kept, x), kept, affine, epsilon, mean, var)
-    return result.cast(keep(kept, y)), stats
+    return result.strong.cast(keep(kept, y)), stats
 
 
 def split_axes(axis: int | tuple[int, ...], ndim: int) -> tuple[Axes, Axes]:

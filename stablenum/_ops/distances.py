@@ -37,7 +37,7 @@ def safe_normalize(x: ArrayLike, *, ord: float | None = 2, axis: Axis = -1) -> j
       [[0.0, 0.0], [0.0, 1.0]]
     """
     (x,), result = operands(x=x)
-    return result.cast(_normalize(x, vector_order(ord), canonical_axes(axis, x.ndim)))
+    return result.strong.cast(_normalize(x, vector_order(ord), canonical_axes(axis, x.ndim)))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -68,7 +68,7 @@ def safe_cosine_similarity(a: ArrayLike, b: ArrayLike, *, axis: Axis = -1) -> ja
       [0.0, -1.0]
     """
     (a, b), result = operands(a=a, b=b)
-    return result.cast(_cosine(a, b, canonical_axes(axis, a.ndim)))
+    return result.strong.cast(_cosine(a, b, canonical_axes(axis, a.ndim)))
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -120,7 +120,7 @@ def safe_cdist(a: ArrayLike, b: ArrayLike) -> jax.Array:
         chex.assert_shape(x, (..., None, None), custom_message=message, include_default_message=False)
     check_shape("b", b, (*b.shape[:-1], a.shape[-1]), "as many coordinates as `a`")
     batch = common_shape(a.shape[:-2], b.shape[:-2])
-    return result.cast(_cdist(align("a", a, batch + a.shape[-2:]), align("b", b, batch + b.shape[-2:])))
+    return result.strong.cast(_cdist(align("a", a, batch + a.shape[-2:]), align("b", b, batch + b.shape[-2:])))
 
 
 @jax.jit

@@ -22,8 +22,6 @@ from stablenum._ops.pooling import Pool, keep
 from stablenum._ops.scaling import exponent, halves, top_exponent, two_to
 from stablenum._ops.slopes import Factors, SafeOp
 
-_HEADROOM = 2.0**64  # More than any count.
-
 
 def safe_mean(
     x: ArrayLike,
@@ -62,7 +60,7 @@ def safe_mean(
     mean = (_masked_mean if weights is None else _masked_weighted_mean)(
         *arrays, mask=boolean_mask(where, shape), axes=axes
     )
-    return result.cast(drop_axes(mean, axes, keepdims))
+    return result.strong.cast(drop_axes(mean, axes, keepdims))
 
 
 @functools.partial(jax.jit, static_argnames="axes")
@@ -72,16 +70,7 @@ def _masked_mean(x: jax.Array, *, mask: jax.Array | None, axes: Axes) -> jax.Arr
 
 @SafeOp
 def _mean(x: jax.Array, count: jax.Array, *, axes: Axes) -> jax.Array:
-    total = x.sum(axes, keepdims=True)
-    # Shrinking flushes small elements, so it serves only where the plain sum has overflowed.
-    shrunk = divide((x / _HEADROOM).sum(axes, keepdims=True), count)
-    return jnp.where(jnp.isfinite(total), divide(total, count), _grow(shrunk))
-
-
-def _grow(shrunk: jax.Array) -> jax.Array:
-    """Undo the shrinking. A mean of finite numbers is finite, even if rounding says otherwise."""
-    limit = float(jnp.finfo(shrunk.dtype).max) / _HEADROOM
-    return jnp.where(jnp.isfinite(shrunk), jnp.clip(shrunk, -limit, limit), shrunk) * _HEADROOM
+    return Pool(axes).mean(x, count)
 
 
 @_mean.defslopes

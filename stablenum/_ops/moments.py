@@ -51,24 +51,21 @@ def moments(
     def average(v: jax.Array) -> jax.Array:
         return pool.sum(keep(mask, v)) / jnp.maximum(count, 1)
 
-    if centre:
-        high, low = pool.max(keep(mask, x, -jnp.inf)), -pool.max(keep(mask, -x, -jnp.inf))
-        size = jnp.maximum(high, -low)
-    else:
-        high = size = pool.max(keep(mask, abs(x)))
-        low = jnp.zeros_like(high)
+    # A first pass finds the scale and the anchor. Measuring from an element makes constant data exact.
+    pivot = pool.element(x, mask) if centre else jnp.zeros_like(count)
+    half = jnp.where(abs(pivot) > 1, 0.5, jnp.ones_like(pivot))  # So that no difference overflows.
+    rough = keep(mask, lax.stop_gradient(x) * half - pivot * half)
+    spread = pool.sum(abs(rough))
     # Constant data has no square to protect, and `floor` must not be scaled away beside it.
-    e = jnp.where(high <= low, 0, exponent(jnp.maximum(size, floor)))
+    e = jnp.where(spread == 0, 0, exponent(jnp.maximum(spread, floor)))
     scale = two_to(-e)
-    x = x * scale
     if centre:
-        # Starting from an element makes the anchor of constant data exact.
-        pivot = jnp.where(count > 0, high, 0) * scale
-        anchor = lax.stop_gradient(pivot + average(x - pivot))
-        offsets = x - anchor
+        anchor = pivot * scale + pool.mean(rough, count) * (scale / half)
+        offsets = x * scale - anchor
         residual = average(offsets)
     else:
-        offsets, anchor, residual = x, low, low
+        offsets = x * scale
+        anchor = residual = jnp.zeros_like(scale)
     # No element is nearer to the mean than the anchor, so this difference loses one bit at most.
     var = average(jnp.square(keep(mask, offsets))) - jnp.square(residual)
     return Moments(offsets, residual, jnp.where(var < 0, 0, var), anchor, scale, two_to(e), count)

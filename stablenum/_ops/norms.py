@@ -61,7 +61,7 @@ def safe_norm(
         )
     elif ord not in _MATRIX_ORDERS:
         raise ValueError(f"`ord` of a matrix norm must be one of {_MATRIX_ORDERS}, got {ord!r}.")
-    return result.cast(drop_axes(_norm(x, min_norm, ord, axes), axes, keepdims))
+    return result.strong.cast(drop_axes(_norm(x, min_norm, ord, axes), axes, keepdims))
 
 
 def vector_order(order: float | str | None) -> float:

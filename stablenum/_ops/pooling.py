@@ -12,6 +12,8 @@ from jax import lax
 
 from stablenum._ops.arguments import Axes
 
+_HEADROOM = 2.0**64  # More than any count.
+
 
 def keep(mask: jax.Array | None, x: jax.Array, other: float | jax.Array = 0) -> jax.Array:
     """Replace what `mask` excludes. Unlike a product, this stops NaNs in both directions."""
@@ -28,12 +30,28 @@ class Pool(NamedTuple):
     def sum(self, x: jax.Array) -> jax.Array:
         return self._across_shards(x.sum(self.axes, keepdims=True))
 
-    def max(self, x: jax.Array) -> jax.Array:
-        """Return the maximum as a constant, and -inf if there is no element."""
-        top = lax.stop_gradient(x).max(self.axes, keepdims=True, initial=-jnp.inf)
-        if self.axis_name is None:
-            return top
-        return lax.pmax(top, self.axis_name, axis_index_groups=self.axis_index_groups)
+    def mean(self, x: jax.Array, count: jax.Array) -> jax.Array:
+        """Return the sum over `count`, even where the sum itself overflows. No element gives 0."""
+        count = jnp.maximum(count, 1)
+        total = self.sum(x)
+        # Shrinking flushes small elements, so it serves only where the plain sum has overflowed.
+        shrunk = self.sum(x * (1 / _HEADROOM)) / count
+        limit = float(jnp.finfo(x.dtype).max) / _HEADROOM
+        shrunk = jnp.where(jnp.isfinite(shrunk), jnp.clip(shrunk, -limit, limit), shrunk)
+        return jnp.where(jnp.isfinite(total), total / count, shrunk * _HEADROOM)
+
+    def element(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+        """Return one of the elements that `mask` keeps, as a constant, or 0 if there is none."""
+        x = lax.stop_gradient(x)
+        spec = jax.typeof(x).sharding.spec
+        if mask is None and all(x.shape[a] != 0 and spec[a] is None for a in self.axes):
+            # The first costs no pass over the data.
+            x = x[tuple(slice(1) if a in self.axes else slice(None) for a in range(x.ndim))]
+        else:
+            x = keep(mask, x, -jnp.inf).max(self.axes, keepdims=True, initial=-jnp.inf)
+        if self.axis_name is not None:
+            x = lax.pmax(x, self.axis_name, axis_index_groups=self.axis_index_groups)
+        return jnp.where(x == -jnp.inf, 0, x)
 
     def count(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
         """Return how many elements `mask` keeps, in the dtype of `x`, without broadcasting the mask."""

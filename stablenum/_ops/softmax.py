@@ -15,7 +15,6 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from stablenum._ops.arguments import Axes, Axis, boolean_mask, canonical_axes, drop_axes, operands
-from stablenum._ops.pooling import Pool
 
 _compile = functools.partial(jax.jit, static_argnums=(2, 3))
 
@@ -109,7 +108,7 @@ def safe_logaddexp(a: ArrayLike, b: ArrayLike) -> jax.Array:
 def _over_rows(fn: Callable[..., jax.Array], x: ArrayLike, axis: Axis, where: ArrayLike | None) -> jax.Array:
     (x,), result = operands(x=x)
     lowest = float(jnp.finfo(result.dtype).min)
-    return result.cast(fn(x, boolean_mask(where, x.shape), canonical_axes(axis, x.ndim), lowest))
+    return result.strong.cast(fn(x, boolean_mask(where, x.shape), canonical_axes(axis, x.ndim), lowest))
 
 
 class _Rows(NamedTuple):
@@ -123,7 +122,7 @@ class _Rows(NamedTuple):
 def _rows(x: jax.Array, mask: jax.Array | None, axes: Axes) -> _Rows:
     kept = x != -jnp.inf if mask is None else mask & (x != -jnp.inf)
     x = jnp.where(kept, x, -jnp.inf)
-    top = Pool(axes).max(x)
+    top = lax.stop_gradient(x).max(axes, keepdims=True, initial=-jnp.inf)
     top = jnp.where(jnp.isfinite(top), top, 0)
     return _Rows(kept, top, x - top)
 
@@ -132,7 +131,7 @@ def _log_total(rows: _Rows, axes: Axes) -> tuple[jax.Array, jax.Array]:
     """Return the log of the sum of `exp(gaps)`, which is 0 for an empty row, and which rows are empty."""
     # The maximum's own 1 stays out of the sum, where it would swallow the small terms.
     ones = (rows.gaps == 0).astype(rows.gaps.dtype)
-    rest = Pool(axes).sum(lax.exp(rows.gaps) - ones) + (Pool(axes).sum(ones) - 1)
+    rest = (lax.exp(rows.gaps) - ones).sum(axes, keepdims=True) + (ones.sum(axes, keepdims=True) - 1)
     empty = rest == -1
     return lax.log1p(jnp.where(empty, 0, rest)), empty
 
@@ -141,7 +140,7 @@ def _log_total(rows: _Rows, axes: Axes) -> tuple[jax.Array, jax.Array]:
 def _softmax(x: jax.Array, mask: jax.Array | None, axes: Axes, lowest: float) -> jax.Array:
     rows = _rows(x, mask, axes)
     terms = lax.exp(rows.gaps)
-    total = Pool(axes).sum(terms)
+    total = terms.sum(axes, keepdims=True)
     return jnp.where(rows.kept, terms / jnp.where(total == 0, 1, total), 0)
 
 

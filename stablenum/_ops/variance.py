@@ -92,7 +92,7 @@ def _checked_spread(
     axes = canonical_axes(axis, x.ndim)
     check_range("ddof", ddof, -jnp.inf)
     spread = _masked_spread(x, boolean_mask(where, x.shape), ddof, axes, root)
-    return result.cast(drop_axes(spread, axes, keepdims))
+    return result.strong.cast(drop_axes(spread, axes, keepdims))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
