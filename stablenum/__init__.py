@@ -1,5 +1,9 @@
 """Prevent, find and repair NaNs in JAX."""
 
+import importlib as _importlib
+import types as _types
+
+from stablenum._checker.dump import Dump, DumpError, load_dump
 from stablenum._checker.guard import Guard, diagnose, guard
 from stablenum._checker.report import NonFiniteError, Origin, Report
 from stablenum._checker.status import Status, checked
@@ -29,28 +33,40 @@ from stablenum._ops import (
     safe_var,
     safe_xlogy,
 )
+from stablenum._optax.clipping import safe_clip_by_global_norm
+from stablenum._optax.health import HealthState, health, record_health
+from stablenum._optax.skipping import SkipNonfiniteState, ZeroNonfiniteState, skip_nonfinite, zero_nonfinite
+from stablenum._stabilize import stabilize
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BatchStats",
+    "Dump",
+    "DumpError",
     "Guard",
-    "diagnose",
-    "guard",
+    "HealthState",
     "NonFiniteError",
     "Origin",
     "Report",
+    "SkipNonfiniteState",
     "Status",
-    "checked",
-    "watch",
-    "BatchStats",
+    "ZeroNonfiniteState",
     "batch_norm",
+    "checked",
+    "diagnose",
+    "guard",
+    "health",
     "init_batch_stats",
+    "load_dump",
+    "record_health",
     "safe_arccos",
     "safe_arcsin",
     "safe_arctan2",
     "safe_arctanh",
     "safe_cast",
     "safe_cdist",
+    "safe_clip_by_global_norm",
     "safe_cosine_similarity",
     "safe_divide",
     "safe_log",
@@ -67,4 +83,14 @@ __all__ = [
     "safe_std",
     "safe_var",
     "safe_xlogy",
+    "skip_nonfinite",
+    "stabilize",
+    "watch",
+    "zero_nonfinite",
 ]
+
+
+def __getattr__(name: str) -> _types.ModuleType:
+    if name in ("linen", "nnx"):  # Loaded on first use, so that `import stablenum` does not import Flax.
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from stablenum._mesh import varying_axes
+
 FINITE, INFINITE, NAN = 0, 1, 2
 
 # Below this size a kernel's launch costs more than its work, so like arrays share one.
@@ -49,3 +51,14 @@ def surely_finite(arrays: Sequence[Any]) -> jax.Array:
         sums[total.dtype].append(total.sum())
     finite = [jnp.isfinite(functools.reduce(lax.add, terms)) for terms in sums.values()]
     return functools.reduce(jnp.logical_and, finite, jnp.array(True))
+
+
+def count_nonfinite(x: Any) -> jax.Array:
+    """Counts in int32, over all shards of a manual mesh axis along which `x` is known to vary."""
+    count = jnp.sum(~jnp.isfinite(widen(x)), dtype=jnp.int32)
+    axes = tuple(varying_axes(count))
+    return lax.psum(count, axes) if axes else count
+
+
+def saturating_add(a: Any, b: Any) -> jax.Array:
+    return a + jnp.minimum(b, jnp.iinfo(jnp.int32).max - a)

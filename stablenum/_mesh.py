@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -17,9 +18,9 @@ def varying_axes(x: Any) -> frozenset[Any]:
     return jax.typeof(x).mat.varying
 
 
-def vary(tree: Any) -> Any:
+def vary(tree: Any, axes: Iterable[Any] | None = None) -> Any:
     """Types each leaf as different on every shard, so that loop carries and branches agree."""
-    if not (axes := manual_axes()):
+    if not (axes := manual_axes() if axes is None else tuple(axes)):
         return tree
 
     def cast(x: Any) -> Any:
@@ -27,6 +28,10 @@ def vary(tree: Any) -> Any:
         return lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(cast, tree)
+
+
+def vary_alike(x: Any, y: Any) -> tuple[Any, Any]:
+    return vary((x, y), varying_axes(x) | varying_axes(y))
 
 
 def largest(tree: Any, axes: tuple[Any, ...]) -> Any:
@@ -38,6 +43,8 @@ def spread_like(x: Any, like: Any, dims: tuple[int, ...] | None = None) -> jax.A
     """Broadcasts `x` to the shape and the explicit sharding of `like`, an array or an abstract value."""
     have = jax.typeof(x)
     want = like if isinstance(like, jax.core.ShapedArray) else jax.typeof(like)
+    if have.shape == want.shape and have.sharding.spec == want.sharding.spec and isinstance(x, jax.Array):
+        return x
     if dims is None:
         dims = tuple(range(want.ndim - have.ndim, want.ndim))
     if not any(want.sharding.spec) and not any(have.sharding.spec):

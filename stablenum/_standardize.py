@@ -14,7 +14,7 @@ from stablenum._dtypes import working_dtype
 from stablenum._ops.arithmetic import reciprocal, rsqrt
 from stablenum._ops.moments import moments
 from stablenum._ops.pooling import Pool, keep
-from stablenum._ops.scaling import rescale
+from stablenum._ops.scaling import laid_out_like, rescale
 from stablenum._ops.slopes import nan_or_one
 
 # Times the largest reciprocal square root, this is still finite.
@@ -33,7 +33,7 @@ class Measured(NamedTuple):
 
     mean: jax.Array
     var: jax.Array
-    count: jax.Array
+    n: jax.Array
 
 
 @functools.partial(jax.jit, static_argnames=("pool", "centre"))
@@ -47,14 +47,14 @@ def standardize(
     """
     if jnp.iscomplexobj(x):
         real, imag = (standardize(v, mask, Affine(None, None), 0, pool, centre)[1] for v in (x.real, x.imag))
-        measured = Measured(lax.complex(real.mean, imag.mean), real.var + imag.var, real.count)
+        measured = Measured(lax.complex(real.mean, imag.mean), real.var + imag.var, real.n)
         return standardize_with(x, mask, affine, epsilon, measured.mean, measured.var), measured
 
     epsilon = jnp.asarray(epsilon).astype(x.dtype)
     m = moments(x, mask, pool, floor=lax.sqrt(lax.stop_gradient(epsilon)), centre=centre)
     offsets = m.offsets
     if mask is not None:
-        offsets = keep(mask | ((abs(offsets) < _MODERATE) & (m.count > 0)), offsets)
+        offsets = keep(mask | ((abs(offsets) < _MODERATE) & (m.n > 0)), offsets)
     gain = rsqrt(m.var + epsilon * m.scale * m.scale)
     if all(p is None or all(p.shape[a] == 1 for a in pool.axes) for p in affine):
         # With all else folded into two numbers per feature, the backward pass needs only two sums.
@@ -62,7 +62,7 @@ def standardize(
         y = offsets * gain + _apply(-m.residual * gain, affine._replace(scale=None))
     else:
         y = _apply((offsets - m.residual) * gain, affine)
-    return y, Measured((m.anchor + m.residual) * m.unit, m.var * m.unit * m.unit, m.count)
+    return y, Measured((m.anchor + m.residual) * m.unit, m.var * m.unit * m.unit, m.n)
 
 
 @jax.jit
@@ -97,10 +97,13 @@ def update_running(
     def blend(old: jax.Array, new: jax.Array) -> jax.Array:
         dtype = working_dtype(old.dtype, new.dtype)
         stays, moves = (jnp.asarray(share).astype(dtype) for share in (momentum, rate))
-        return (stays * old.astype(dtype) + moves * new.reshape(old.shape).astype(dtype)).astype(old.dtype)
+        mixed = stays * old.astype(dtype) + moves * new.reshape(old.shape).astype(dtype)
+        # The mean of complex data starts out real, as in Flax.
+        return mixed if jnp.iscomplexobj(mixed) else mixed.astype(old.dtype)
 
-    batch_var = batch.var * (batch.count * reciprocal(batch.count - 1)) if unbiased else batch.var
-    count = jnp.broadcast_to(batch.count, batch.var.shape).reshape(var.shape)
+    batch_var = batch.var * (batch.n * reciprocal(batch.n - 1)) if unbiased else batch.var
+    count = jnp.broadcast_to(batch.n, batch.var.shape).reshape(var.shape)
     new_mean, new_var = blend(mean, batch.mean), blend(var, batch_var)
+    mean, var = laid_out_like(mean.astype(new_mean.dtype), new_mean), laid_out_like(var, new_var)
     learns = (count > 0) & jnp.isfinite(new_mean) & jnp.isfinite(new_var)
     return jnp.where(learns, new_mean, mean), jnp.where(learns & (count > int(unbiased)), new_var, var)

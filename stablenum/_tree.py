@@ -20,6 +20,10 @@ def is_inexact(x: Any) -> bool:
     return dtype is not None and not isinstance(x, type) and jnp.issubdtype(dtype, jnp.inexact)
 
 
+def inexact_leaves(tree: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree) if is_inexact(leaf)]
+
+
 def path_name(root: str, path: Iterable[Any]) -> str:
     """Spells a key path as `root/params/kernel`. Brackets would clash with glob patterns."""
     # An NNX variable keeps its array in `.value`, which tells the reader nothing.

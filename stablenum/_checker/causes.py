@@ -143,7 +143,9 @@ def _linear_algebra(facts: Facts) -> Explanation | None:
     solves = facts.primitive in ("triangular_solve", "tridiagonal_solve", "lu")
     if solves or (facts.inside("slogdet", "det", "inv", "solve") and 0 in facts.operands):
         name = next((f for f in facts.functions if f in ("slogdet", "det", "inv", "solve")), "solve")
-        return Explanation(f"{name} of a singular or nearly singular matrix", f"{_JITTER}, or use jnp.linalg.lstsq")
+        return Explanation(
+            f"{name} of a singular or nearly singular matrix", f"{_JITTER}, or use jnp.linalg.lstsq"
+        )
     if facts.primitive in ("eigh", "eig", "svd", "schur"):
         return Explanation(f"{facts.primitive} did not converge", "rescale the matrix, or use float64")
     return None
@@ -188,12 +190,20 @@ def _power_of_two(exponent: float) -> str:
     tens = exponent * math.log10(2)
     if not math.isfinite(tens) or tens > 1e9:
         return "more than 1e1000000000"
-    return number(2.0**exponent) if tens < 4 else f"{10 ** (tens % 1):.3g}e{math.floor(tens)}"
+    whole = math.floor(tens + 1e-3)
+    return number(2.0**exponent) if tens < 4 else f"{10 ** (tens - whole):.3g}e{whole}"
 
 
 def _overflow(facts: Facts) -> Explanation | None:
     limit, size = float(jnp.finfo(facts.dtype).max), _true_magnitude(facts)
-    sums = facts.peak is not None or facts.primitive in ("reduce_prod", "cumprod", "scatter-add", "psum", "psum_invariant", "fft")
+    sums = facts.peak is not None or facts.primitive in (
+        "reduce_prod",
+        "cumprod",
+        "scatter-add",
+        "psum",
+        "psum_invariant",
+        "fft",
+    )
     if size is None and not sums:
         return None
     if not sums and size is not None and size < math.log2(limit) - 0.01:
@@ -209,7 +219,9 @@ def _overflow(facts: Facts) -> Explanation | None:
     elif size is not None:
         details["True size"] = f"a partial sum passed {bound}"
     if facts.primitive == "convert_element_type":
-        return Explanation(f"{name} overflow in a cast", f"{_use('safe_cast')}, or rescale before the cast", details)
+        return Explanation(
+            f"{name} overflow in a cast", f"{_use('safe_cast')}, or rescale before the cast", details
+        )
     if facts.backward and facts.primal in _FUNCTIONS:
         function, where, _, _ = _FUNCTIONS[facts.primal]
         hint = "raise the floor under its operand, or rescale the operand"
@@ -219,7 +231,9 @@ def _overflow(facts: Facts) -> Explanation | None:
     elif facts.inside("update_moment_per_elem_norm", "abs_sq", "update_moment"):
         hint = "a gradient is huge: put sn.safe_clip_by_global_norm before the optimizer, or wrap it in sn.skip_nonfinite"
     elif facts.primitive in ("exp", "expm1", "exp2"):
-        hint = "stay in log space (sn.safe_softmax, sn.safe_logsumexp, jax.nn.softplus), or bound the exponent"
+        hint = (
+            "stay in log space (sn.safe_softmax, sn.safe_logsumexp, jax.nn.softplus), or bound the exponent"
+        )
     elif half:
         hint = "keep this result and what follows it in float32, or use bfloat16"
     else:
@@ -245,10 +259,18 @@ def _arithmetic(facts: Facts) -> Explanation | None:
     if name in ("div", "rem") and operands[1] == 0:
         cause = "0/0" if operands[0] == 0 else "division by zero"
         if facts.inside("scale_by_adam", "scale_by_rms", "scale_by_rss"):
-            return Explanation(cause, "the optimizer's eps is 0 in this dtype: raise it, or keep the state in float32")
+            return Explanation(
+                cause, "the optimizer's eps is 0 in this dtype: raise it, or keep the state in float32"
+            )
         return Explanation(cause, _replacement(facts, "safe_divide" if name == "div" else None))
     if any(math.isinf(abs(x)) for x in operands):
-        spelt = {"mul": "0 * inf", "div": "inf/inf", "add": "inf - inf", "add_any": "inf - inf", "sub": "inf - inf"}
+        spelt = {
+            "mul": "0 * inf",
+            "div": "inf/inf",
+            "add": "inf - inf",
+            "add_any": "inf - inf",
+            "sub": "inf - inf",
+        }
         return Explanation(spelt.get(name or "", f"{name} of an infinity"), masked)
     if name in ("dot_general", "conv_general_dilated", "reduce_sum", "cumsum"):
         return Explanation("0 * inf or inf - inf in a sum", masked)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import functools
 import operator
 import os
@@ -94,7 +93,8 @@ class Guard(Generic[P, R]):
             _calls.write_state(call.objects, call.layout.fill(call.arrays).state)
             self._pending.clear()  # Their changes have just been undone.
         inputs = self._runner.planner.inputs(call.layout, call.arrays)
-        error = NonFiniteError(dataclasses.replace(report, step=step), inputs)
+        report.step = step
+        error = NonFiniteError(report, inputs)
         self._write_dump(error)
         if self._on_error is None:
             raise error
@@ -121,7 +121,10 @@ def _is_ready(call: Call) -> bool:
 def _warn_of_lost_failures(pending: collections.deque[tuple[int, Call]]) -> None:
     for step, call in pending:
         if not call.flag:
-            warnings.warn(f"Step {step} looks non-finite and was never reported. Call .flush() after the last step.", stacklevel=1)
+            warnings.warn(
+                f"Step {step} looks non-finite and was never reported. Call .flush() after the last step.",
+                stacklevel=1,
+            )
             return
 
 

@@ -6,7 +6,7 @@ import itertools
 import linecache
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,26 +18,42 @@ from stablenum._jaxpr.nodes import Node
 from stablenum._jaxpr.phases import Phases
 from stablenum._jaxpr.source import Frame
 from stablenum._tracer import keys
-from stablenum._tracer.ledger import NEVER, Ledger, Site
+from stablenum._tracer.examine import NEVER, Reading, Record
+from stablenum._tracer.walk import Site
 
 STABILIZE_HINT = "Or leave the code as it is and differentiate sn.stabilize(loss)."
-_PLUMBING = ("jax._src.lax.lax", "jax._src.numpy.array_methods", "jax._src.numpy.ufunc_api", "jax._src.numpy.util")
+_PLUMBING = (
+    "jax._src.lax.lax",
+    "jax._src.numpy.array_methods",
+    "jax._src.numpy.ufunc_api",
+    "jax._src.numpy.util",
+)
+_COMBINATORS = ("chain", "with_extra_args_support")
 _MOST_STEPS = 4
 
 
-def describe(sites: Sequence[Site], phases: Phases, ledger: Ledger, curable: bool = False) -> Origin | None:
-    """Describes the site in focus, or returns None if the run never came by it."""
-    record = ledger.record
-    if record.site < 0:
-        return None
-    site = sites[record.site]
+class Finding(NamedTuple):
+    """All that the two passes learnt about one fault."""
+
+    site: Site
+    reading: Reading
+    record: Record
+    argument: str = ""
+    underflow: Node | None = None
+    turned: Site | None = None
+    sharding: Any = None
+    curable: bool = False
+
+
+def describe(finding: Finding, phases: Phases) -> Origin:
+    site, reading, record = finding[:3]
     node, seen = site.node, record.element != NEVER
     frames = source.stack(node)
     depth = source.user_depth(frames)
     user = None if depth is None else frames[depth]
     library = frames if depth is None else frames[depth + 1 :]
-    value, *operands = [_number(row, aval) for row, aval in zip(record.values, (site.aval, *site.operands), strict=False)]
-    index, shard = _position(site, int(record.element))
+    value, *operands = map(_number, record.values, (site.aval.dtype, *reading.operands))
+    index, shard = _position(site, int(record.element), finding.sharding)
     is_input = site.kind in ("argument", "closure")
     backward = phases.is_backward(node) and not is_input
     facts = causes.Facts(
@@ -50,8 +66,8 @@ def describe(sites: Sequence[Site], phases: Phases, ledger: Ledger, curable: boo
         functions=tuple(part.lstrip("_") for frame in library for part in _owners(frame)),
         backward=backward,
         primal=phases.primal(node) if node and backward else None,
-        peak=float(record.peak) if site.measured else None,
-        argument=site.name,
+        peak=float(record.peak) if reading.measured else None,
+        argument=finding.argument,
         sizes=_indexed_sizes(node),
     )
     if seen:
@@ -59,14 +75,15 @@ def describe(sites: Sequence[Site], phases: Phases, ledger: Ledger, curable: boo
     else:
         cause, hint, details = f"non-finite {facts.primitive}", "", {"Operands": _UNSTABLE}
     details = dict(details)
-    if site.summarised and operands:
+    if reading.summarised and seen and operands:
         details.setdefault("Operands", "finite ones reach " + " and ".join(map(render.number, operands)))
-    if seen and keys.kind_of(record.zero) == keys.UNDERFLOW:
-        lost = sites[keys.decode(record.zero)]
+    if seen and (lost := finding.underflow):
         cause += ", where the 0 is an underflow"
-        details["Underflow"] = f"{lost.node and lost.node.name} fell below {lost.aval.dtype.name}'s range{_at(lost.node)}"
-    if ledger.turned[0] != NEVER:
-        details["Spread"] = "became NaN" + _at(sites[ledger.turned[1]].node)
+        details["Underflow"] = (
+            f"{lost.name} fell below the range of {lost.eqn.outvars[0].aval.dtype}{_at(lost)}"  # type: ignore[attr-defined]
+        )
+    if finding.turned:
+        details["Spread"] = "became NaN" + _at(finding.turned.node)
     return Origin(
         file=user and user.file,
         line=user and user.line,
@@ -76,7 +93,7 @@ def describe(sites: Sequence[Site], phases: Phases, ledger: Ledger, curable: boo
         scope=source.scope(node),
         phase="input" if is_input else "backward" if backward else "forward",
         primitive=facts.primitive,
-        argument=site.name or None,
+        argument=finding.argument or None,
         dtype=site.aval.dtype.name,
         shape=tuple(site.aval.shape),
         count=int(record.count),
@@ -87,33 +104,35 @@ def describe(sites: Sequence[Site], phases: Phases, ledger: Ledger, curable: boo
         shard=shard,
         cause=cause,
         details=details,
-        hint=" ".join(filter(None, (hint and f"{hint}.", curable and STABILIZE_HINT))),
+        hint=" ".join(filter(None, (hint and f"{hint}.", finding.curable and STABILIZE_HINT))),
     )
 
 
 _UNSTABLE = "unknown: the compiler rounds this operation differently each time it fuses it"
 
 
-def _number(parts: Any, aval: Any) -> Any:
-    if jnp.issubdtype(aval.dtype, jnp.complexfloating):
+def _number(parts: Any, dtype: Any) -> Any:
+    if jnp.issubdtype(dtype, jnp.complexfloating):
         return complex(*parts)
-    return float(parts[0]) if jnp.issubdtype(aval.dtype, jnp.floating) else int(parts[0])
+    return float(parts[0]) if jnp.issubdtype(dtype, jnp.floating) else int(parts[0])
 
 
-def _position(site: Site, element: int) -> tuple[tuple[int, ...] | None, dict[str, int]]:
+def _position(site: Site, element: int, sharding: Any) -> tuple[tuple[int, ...] | None, dict[str, int]]:
     if element >= keys.LAST:
         return None, {}
     where = np.unravel_index(element, [*(size for _, size in site.shards), *site.aval.shape] or [1])
     index = tuple(map(int, where[len(site.shards) :][: site.aval.ndim]))
-    shard = {_axis_name(axis): int(i) for (axis, _), i in zip(site.shards, where, strict=False) if axis is not None}
-    return index, shard | shard_of(site.aval.sharding, site.aval.shape, index)
+    shard = {
+        _axis_name(axis): int(i) for (axis, _), i in zip(site.shards, where, strict=False) if axis is not None
+    }
+    return index, shard | _shard_of(sharding or site.aval.sharding, site.aval.shape, index)
 
 
 def _axis_name(axis: Any) -> str:
     return "device" if "pmap_axis" in str(axis) else str(axis)
 
 
-def shard_of(sharding: Any, shape: Sequence[int], index: Sequence[int]) -> dict[str, int]:
+def _shard_of(sharding: Any, shape: Sequence[int], index: Sequence[int]) -> dict[str, int]:
     """Returns the mesh coordinates of the shard that holds `index`, along the axes that split the array."""
     shard: dict[str, int] = {}
     for entry, size, i in zip(getattr(sharding, "spec", ()), shape, index, strict=False):
@@ -151,7 +170,9 @@ def _via(library: Sequence[Frame]) -> tuple[str, ...]:
     for frame in library:
         module = source.module_of(frame.file) or ""
         name = frame.function.partition(".<locals>")[0].removesuffix(".__call__")
-        private = name.startswith(("_", "<")) or "._" in name or "wrap" in name.lower()
+        private = (
+            name.startswith(("_", "<")) or "._" in name or "wrap" in name.lower() or name in _COMBINATORS
+        )
         if not private and module not in _PLUMBING:
             names.append(f"{_public(module)}.{name}")
     names = [name for name, _ in itertools.groupby(names)]
@@ -164,6 +185,7 @@ def _via(library: Sequence[Frame]) -> tuple[str, ...]:
 def _public(module: str) -> str:
     parts = module.replace("._src", "").split(".")
     if parts[0] == "jax":
+        parts = ["jax", "nn"] if parts[1:] == ["ops", "special"] else parts
         deep = parts[1:2] == ["scipy"] or parts[2:3] in (["linalg"], ["fft"])
         return ".".join(parts if deep else parts[:2])
     return ".".join(parts[:2]) if parts[0] == "flax" else parts[0]

@@ -79,7 +79,12 @@ def _rows(report: Report) -> list[tuple[str, str]]:
         count = f", one of {origin.count} born here" if origin.count > 1 and origin.phase != "input" else ""
         count = count or (f", the first of {origin.count}" if origin.count > 1 else "")
         kind = f"{origin.dtype}{_subscript(origin.shape)}"
-        rows.append(("Value" if origin.phase == "input" else "Result", f"{kind}: {number(origin.value)}{where}{count}"))
+        rows.append(
+            (
+                "Value" if origin.phase == "input" else "Result",
+                f"{kind}: {number(origin.value)}{where}{count}",
+            )
+        )
         if origin.operands and "Operands" not in origin.details:
             rows.append(("Operands", ", ".join(map(number, origin.operands))))
         if origin.iteration:
@@ -92,7 +97,8 @@ def _rows(report: Report) -> list[tuple[str, str]]:
     elif report.origins:
         rows.append(("Outputs", "all finite, because the update was skipped"))
     shown = {str(report.origin)}
-    for label, origins in (("Also", report.origins[1:]), ("Masked", report.masked)):
+    masked = () if callable(report._masked) else report.masked  # Printing must not start a replay.
+    for label, origins in (("Also", report.origins[1:]), ("Masked", masked)):
         lines = [line for line in dict.fromkeys(map(str, origins)) if line not in shown]
         rows += [("" if i else label, line) for i, line in enumerate(_some(lines, _MOST_OTHERS))]
     return rows + [("Note", note) for note in report.notes]
@@ -100,7 +106,12 @@ def _rows(report: Report) -> list[tuple[str, str]]:
 
 def _wrap(head: str, body: str) -> str:
     return textwrap.fill(
-        body, _WIDTH, initial_indent=head, subsequent_indent=" " * len(head), break_long_words=False, break_on_hyphens=False
+        body,
+        _WIDTH,
+        initial_indent=head,
+        subsequent_indent=" " * len(head),
+        break_long_words=False,
+        break_on_hyphens=False,
     )
 
 
@@ -133,4 +144,6 @@ def html(report: Report) -> str:
         frames = "\n".join(f"{place(frame.file, frame.line)} in {frame.function}" for frame in origin.stack)
         parts.append(f'<details><summary>Stack</summary><pre style="{code}">{escape(frames)}</pre></details>')
     colour = "#2e9e5b" if report.ok else "#d9443c"
-    return f'<div style="border-left:4px solid {colour};padding:.4em 1em;max-width:64em">{"".join(parts)}</div>'
+    return (
+        f'<div style="border-left:4px solid {colour};padding:.4em 1em;max-width:64em">{"".join(parts)}</div>'
+    )

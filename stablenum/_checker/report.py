@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 from stablenum._checker import render
@@ -65,23 +66,38 @@ class Origin:
         return render.one_line(self)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
     """The findings about one call. Print it, or let a notebook display it.
 
     Attributes:
       outputs: the paths of the outputs and watched values that are not finite.
       origins: the faults that they come from, earliest first.
-      masked: faults that reached no output, such as a NaN that `where` dropped.
       notes: what the tracer could not tell, and why.
       step: the index of the call, if there is one.
     """
 
-    outputs: tuple[str, ...] = ()
-    origins: tuple[Origin, ...] = ()
-    masked: tuple[Origin, ...] = ()
-    notes: tuple[str, ...] = ()
-    step: int | None = None
+    def __init__(
+        self,
+        *,
+        outputs: tuple[str, ...] = (),
+        origins: tuple[Origin, ...] = (),
+        masked: tuple[Origin, ...] | Callable[[], tuple[Origin, ...]] = (),
+        notes: tuple[str, ...] = (),
+        step: int | None = None,
+    ) -> None:
+        self.outputs, self.origins, self.notes, self.step = outputs, origins, notes, step
+        self._masked = masked
+
+    @property
+    def masked(self) -> tuple[Origin, ...]:
+        """The first 16 faults that reached no output, such as a NaN that `where` dropped.
+
+        Finding them takes another replay. A report from `guard` runs it when this is first read, and keeps
+        the call's inputs alive until then.
+        """
+        if callable(self._masked):
+            self._masked = self._masked()
+        return self._masked
 
     @property
     def ok(self) -> bool:
@@ -95,7 +111,10 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the report as strict JSON data. A non-finite number is "nan", "inf" or "-inf"."""
-        return {"format_version": FORMAT_VERSION, "ok": self.ok, **_to_json(dataclasses.asdict(self))}
+        fields = {
+            name: getattr(self, name) for name in ("ok", "step", "outputs", "origins", "masked", "notes")
+        }
+        return {"format_version": FORMAT_VERSION, **_to_json(fields)}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Report:
@@ -118,6 +137,12 @@ class Report:
             )
         except (KeyError, TypeError) as error:
             raise ValueError(f"This report is damaged: {error!r}. Use an intact copy.") from error
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Report) and self.to_dict() == other.to_dict()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Report.from_dict, (self.to_dict(),)
 
     def __str__(self) -> str:
         return render.text(self)
@@ -151,6 +176,8 @@ class NonFiniteError(FloatingPointError, AssertionError):
 
 
 def _to_json(x: Any) -> Any:
+    if isinstance(x, Origin):
+        return _to_json(vars(x))
     if isinstance(x, Frame):
         return x._asdict()
     if isinstance(x, dict):

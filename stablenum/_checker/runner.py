@@ -13,10 +13,10 @@ import numpy as np
 from jax.experimental import checkify
 
 from stablenum import _calls, _finite
+from stablenum._checker.inquiry import Investigator
 from stablenum._checker.plans import Planner, Untraceable, inside_transformation
 from stablenum._checker.policy import Policy
 from stablenum._checker.program import Program
-from stablenum._checker.replay import Investigator
 from stablenum._checker.report import Report
 from stablenum._tracer import effects
 from stablenum._tree import is_array, is_inexact, named_leaves
@@ -82,9 +82,13 @@ class Runner:
             reason = f"an argument is neither an array nor hashable ({error})"
         if reason is None:
             try:
-                call.program, call.flag, call.outs, call.extras = self._compiled(call.layout, self.intended, *call.arrays)
+                call.program, call.flag, call.outs, call.extras = self._compiled(
+                    call.layout, self.intended, *call.arrays
+                )
             except Untraceable as error:
-                reason = f"{type(error.__cause__).__name__}: {next(iter(str(error.__cause__).splitlines()), '')}"
+                reason = (
+                    f"{type(error.__cause__).__name__}: {next(iter(str(error.__cause__).splitlines()), '')}"
+                )
             except Exception as error:
                 if isinstance(error, jax.errors.JaxRuntimeError) or "callback" in str(error).lower():
                     raise self._own_error(call, error) from None
@@ -102,8 +106,15 @@ class Runner:
         if call.layout.treedef not in self._untraceable:
             self._untraceable[call.layout.treedef] = reason
             warnings.warn(note, stacklevel=4)
-        leaves = {p: np.asarray(x) if isinstance(x, (float, complex)) else x for p, x in named_leaves(call.outs, "out")}
-        checked = {p: lenient for p, lenient in self.policy.select(list(leaves)).items() if is_array(leaves[p]) and is_inexact(leaves[p])}
+        leaves = {
+            p: np.asarray(x) if isinstance(x, (float, complex)) else x
+            for p, x in named_leaves(call.outs, "out")
+        }
+        checked = {
+            p: lenient
+            for p, lenient in self.policy.select(list(leaves)).items()
+            if is_array(leaves[p]) and is_inexact(leaves[p])
+        }
         grades = [_grades([leaves[path]])[0] for path in checked]
         failed = tuple(p for p, grade in zip(checked, grades, strict=True) if grade > checked[p])
         call.report = Report(outputs=failed, notes=(note,))
@@ -124,12 +135,19 @@ class Runner:
             self._fire_assertions(call, errors)
         if healthy and not thorough:
             return None
-        grades = [*np.asarray(_grades([call.outs[i] for i in program.outputs])), *np.asarray(marked if program.alarms else [])]
+        grades = [
+            *np.asarray(_grades([call.outs[i] for i in program.outputs])),
+            *np.asarray(marked if program.alarms else []),
+        ]
         limits = program.limits(self.intended)
         if not thorough and all(grade <= limit for grade, limit in zip(grades, limits, strict=True)):
             return None
-        bad = {p: int(g) for p, g, limit in zip(program.paths, grades, program.limits(), strict=True) if g > limit}
-        report, intended = self._investigator(program).explain(call.arrays, tapes, bad)
+        bad = {
+            p: int(g)
+            for p, g, limit in zip(program.paths, grades, program.limits(), strict=True)
+            if g > limit
+        }
+        report, intended = self._investigator(program).explain(call.arrays, tapes, bad, thorough)
         self.intended |= intended
         # An infinity that was found intended once stays so, even if this replay could not confirm it.
         known = {path for path in self.intended if bad.get(path) == _finite.INFINITE}
@@ -169,7 +187,7 @@ class Runner:
 
     def _annotate(self, call: Call, error: Exception) -> None:
         assert call.program is not None
-        report, _ = self._investigator(call.program).explain(call.arrays, None, None)
+        report, _ = self._investigator(call.program).explain(call.arrays, None, None, thorough=True)
         if report.origin:
             found = Report(origins=report.origins, notes=report.notes, outputs=("none: the step raised",))
             error.add_note(f"stablenum found a fault that is the likely cause: {found}")

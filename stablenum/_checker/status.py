@@ -19,13 +19,19 @@ from stablenum._checker.replay import Evidence, Replay, with_module_names
 from stablenum._checker.report import NonFiniteError, Origin, Report
 from stablenum._mesh import largest, manual_axes, vary
 from stablenum._tracer import keys
-from stablenum._tracer.ledger import NEVER, Query
+from stablenum._tracer.examine import Record
+from stablenum._tracer.survey import Query
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_Located = tuple[Evidence, Record]
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["ok", "_failed", "_evidence"], meta_fields=["_paths", "_replay"])
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["ok", "_failed", "_evidence"],
+    meta_fields=["_paths", "_replay"],
+)
 @dataclasses.dataclass(frozen=True)
 class Status:
     """The outcome of a `checked` step. It is a pytree, so `vmap` and `scan` give it leading axes.
@@ -36,7 +42,7 @@ class Status:
 
     ok: jax.Array
     _failed: jax.Array = dataclasses.field(repr=False)
-    _evidence: Evidence | None = dataclasses.field(repr=False)
+    _evidence: _Located | None = dataclasses.field(repr=False)
     _paths: tuple[str, ...] = dataclasses.field(repr=False)
     _replay: Replay | None = dataclasses.field(repr=False)
 
@@ -65,12 +71,18 @@ class Status:
     def _origin(self) -> tuple[Origin | None, list[str]]:
         if self._replay is None or self._evidence is None:
             return None, ["For the origin, pass locate=True or give this step's inputs to sn.diagnose."]
-        seen = self._evidence.seen()
-        if origin := self._replay.describe(self._evidence, curable=not seen.hard):
-            return origin, self._replay.caveats(self._evidence)
-        if keys.kind_of(seen.key) in (keys.WRITTEN, keys.CARRIED):
-            return None, ["The infinity is a copy of a constant or an argument. If it is meant, pass allow_inf."]
-        return None, ["The tracer did not reproduce the fault. It may depend on how the compiler fuses operations."]
+        evidence, record = self._evidence
+        seen = evidence.seen()
+        if seen.element:
+            origin = self._replay.describe(evidence.log.site, record, curable=not seen.hard)
+            return origin, self._replay.caveats(evidence)
+        if seen.key:
+            return None, [
+                "The infinity is a copy of a constant or an argument. If it is meant, pass allow_inf."
+            ]
+        return None, [
+            "The tracer did not reproduce the fault. It may depend on how the compiler fuses operations."
+        ]
 
     def throw(self) -> None:
         """Raises `NonFiniteError` for the first failure, if there is one. Call it outside `jax.jit`."""
@@ -117,7 +129,9 @@ def checked(
         if locate:
             replay = Replay(with_module_names(program, arrays))
             evidence = _locate(replay, ok, *lax.stop_gradient((arrays, tapes)))
-        return Status(ok, failed, evidence, tuple(program.paths), replay), program.results.deliver(outs, objects)
+        return Status(ok, failed, evidence, tuple(program.paths), replay), program.results.deliver(
+            outs, objects
+        )
 
     return checked_step
 
@@ -131,20 +145,24 @@ def _failures(program: Program, outs: list[Any], marked: jax.Array) -> jax.Array
     )
 
 
-def _locate(replay: Replay, ok: jax.Array, arrays: list[Any], tapes: Any) -> Evidence:
-    """Runs the tracer three times after a failure: for the operation, its element and their operands."""
-    run = jax.jit(replay.__call__)
-    start = vary(Query(*map(jnp.asarray, Query(after=NEVER))))
+def _locate(replay: Replay, ok: jax.Array, arrays: list[Any], tapes: Any) -> _Located:
+    """After a failure, surveys twice, for the site and then its element, and examines that."""
+    survey = jax.jit(replay.survey)
+    start = vary(Query(*map(jnp.asarray, Query())))
 
-    def next_run(carry: tuple[Any, Query, Evidence]) -> tuple[Any, Query, Evidence]:
-        left, query, _ = carry
-        evidence = run(query, arrays, tapes)
-        seen = evidence.seen()
-        focus = jnp.where((query.focus < 0) & (seen.later > 0), keys.decode(seen.later), query.focus)
-        element = jnp.where(seen.element > 0, keys.decode(seen.element), 0)
-        return left - 1, *vary((Query(focus, element, query.after), evidence))
+    def blank(shapes: Any) -> Any:
+        return vary(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
 
-    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), run.eval_shape(start, arrays, tapes))
+    def next_run(_: Any, carry: tuple[Query, Evidence]) -> tuple[Query, Evidence]:
+        query, evidence = carry[0], survey(carry[0], arrays, tapes)
+        first = jnp.where(evidence.seen().later > 0, keys.decode(evidence.seen().later), -1)
+        return vary((query._replace(focus=jnp.where(query.focus < 0, first, query.focus)), evidence))
+
+    @jax.jit
+    def run() -> _Located:
+        _, evidence = lax.fori_loop(0, 2, next_run, (start, blank(survey.eval_shape(start, arrays, tapes))))
+        return vary((evidence, replay.examine(frozenset(replay.sites), evidence.target(), arrays, tapes)))
+
     # The step's collectives need every shard, so all run the tracer if any failed.
-    runs = largest(jnp.where(ok, 0, 3), manual_axes())
-    return lax.while_loop(lambda carry: carry[0] > 0, next_run, (runs, start, vary(blank)))[2]
+    failed = largest((~ok).astype(jnp.int32), manual_axes()) > 0
+    return lax.cond(failed, run, functools.partial(blank, run.eval_shape()))

@@ -75,8 +75,8 @@ class Evaluator:
         if node.name == "remat2" and params["differentiated"] and params["prevent_cse"]:
             # Without the barrier XLA would keep the activations that the user chose to recompute.
             boxes = lax.optimization_barrier([self.seal(box) for box in boxes])
-        boxes = self._constrain(node.operands_of(body, boxes), params.get("in_shardings"))
-        return self._constrain(self.run(body, boxes), params.get("out_shardings"))
+        boxes = self.constrain(node.operands_of(body, boxes), params.get("in_shardings"))
+        return self.constrain(self.run(body, boxes), params.get("out_shardings"))
 
     # The walk.
 
@@ -134,7 +134,9 @@ class Evaluator:
         finally:
             self._traceback = outer
 
-    def _constrain(self, boxes: list[Box], shardings: Sequence[Any] | None) -> list[Box]:
+    def constrain(self, boxes: list[Box], shardings: Sequence[Any] | None) -> list[Box]:
+        """Applies the `in_shardings` or `out_shardings` of a `jit`."""
+
         def constrain(box: Box, sharding: Any) -> Box:
             if not isinstance(sharding, jax.NamedSharding):
                 return box

@@ -5,16 +5,19 @@ A rule takes an equation, its operands, their keys and its results. It returns t
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 
 from stablenum._finite import widen
 from stablenum._jaxpr.evaluate import bind
+from stablenum._jaxpr.primitives import MOVES, names
 from stablenum._mesh import largest, manual_axes, spread_like, vary
 from stablenum._tracer import keys
 from stablenum._tracer.keys import NONE, Key
@@ -27,42 +30,38 @@ class Operation(NamedTuple):
     keys: list[Any]  # None for an operand that is not a float.
     outs: list[Any]
     backward: bool
+    constants: list[str | None]  # The kind of each operand that is a non-finite literal.
 
 
 Rule = Callable[[Operation], list[Any]]
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# These only rearrange elements, so the same primitive rearranges the keys.
-MOVES = _names("""
-    all_gather all_gather_invariant all_to_all broadcast_in_dim concatenate device_put dynamic_slice
-    dynamic_update_slice pad pbroadcast ppermute reshape reshard rev scatter select_n sharding_constraint
-    slice split squeeze stack tile transpose unstack maybe_set select_if_vmap""")
-IDENTITIES = _names("""
-    copy name stop_gradient pvary optimization_barrier stablenum_mark layout_constraint nonbatchable
-    nondifferentiable nondifferentiable_backward stage stablenum_forward_only""")
 # Elementwise, and never the first to leave the finite numbers.
-TAME = _names("""
+_TAME = names("""
     neg sign floor ceil round tanh logistic erf erfc atan atan2 asinh cbrt real imag conj complex
     bessel_i0e bessel_i1e""")
-ELEMENTWISE = TAME | _names("""
+ELEMENTWISE = _TAME | names("""
     abs acos acosh acospi add add_any asin asinpi atan2pi atanh atanpi convert_element_type cos cosh cospi
     digamma div erf_inv exp exp2 exp2m1 expm1 fma fmuladd igamma igamma_grad_a igammac integer_pow lgamma
     log log1p log2 log2p1 mul nextafter one_minus_square polygamma polynomial pow random_gamma_grad
     reduce_precision regularized_incomplete_beta rem rsqrt sin sinh sinpi sqrt square sub tan tanpi zeta
-    stablenum_scale""")
-# An infinite result of these is an operand, perhaps with another sign or type.
-COPIES = _names("neg abs real imag conj complex convert_element_type reduce_precision floor ceil round")
+    stablenum_scale stablenum_forward_only""")
 # These yield one of their operands' elements.
-CHOICES = _names("""
+_CHOICES = names("""
     max min clamp reduce_max reduce_min cummax cummin reduce_window_max reduce_window_min pmax pmin
     scatter-max scatter-min sort top_k""")
-CAN_UNDERFLOW = _names("exp exp2 mul div square integer_pow pow logistic erfc convert_element_type")
-LOGIC = _names("eq ne lt le gt ge is_finite and or not")
-MATRIX_FUNCTIONS = _names("""
+# An infinite result of these is an operand, perhaps with another sign or type.
+COPIES = _CHOICES | MOVES | names("abs real imag conj complex convert_element_type reduce_precision gather")
+# These can lose an element, or make a finite one of one that is not.
+DISCARDS = _CHOICES | names("""
+    select_n slice dynamic_slice dynamic_update_slice gather scatter split unstack real imag sign exp exp2 expm1
+    div rem rsqrt pow integer_pow tanh logistic erf erfc atan atan2 stablenum_scale""")
+CAN_UNDERFLOW = names("exp exp2 mul div square integer_pow pow logistic erfc convert_element_type")
+KEEPS_ZERO = CAN_UNDERFLOW | names(
+    "add add_any sub neg abs sqrt max min reduce_sum reduce_max cumsum psum psum_invariant"
+)
+LOGIC = names("eq ne lt le gt ge is_finite and or not")
+MATRIX_FUNCTIONS = names("""
     cholesky cholesky_update eig eigh geqrf geqp3 hessenberg householder_product lu qr schur svd
     tridiagonal tridiagonal_solve symmetric_product""")
 
@@ -83,13 +82,13 @@ def _onto(key: Key, kept: Sequence[int], out: Any, places: Sequence[int]) -> Key
     return spread_like(reduced, out, tuple(sorted(places)))
 
 
-def move(op: Operation, **changes: Any) -> list[Any]:
+def _move(op: Operation, **changes: Any) -> list[Any]:
     operands = [value if key is None else key for value, key in zip(op.values, op.keys, strict=True)]
     return bind(op.eqn, vary(operands), **changes)
 
 
 def _gather(op: Operation) -> list[Any]:
-    return move(op, fill_value=0)
+    return _move(op, fill_value=0)
 
 
 def _extremum(rule: Rule, sign: int) -> Rule:
@@ -107,7 +106,7 @@ def _extremum(rule: Rule, sign: int) -> Rule:
 
 
 def _together(op: Operation) -> list[Any]:
-    return [keys.merge(_floats(op))]
+    return [keys.merge([spread_like(key, op.outs[0]) for key in _floats(op)])]
 
 
 def _clamp(op: Operation) -> list[Any]:
@@ -125,8 +124,8 @@ def _cumulative(op: Operation) -> list[Any]:
 
 
 def _window(op: Operation) -> list[Any]:
-    names = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
-    window = [op.eqn.params.get(name) for name in names]
+    fields = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
+    window = [op.eqn.params.get(name) for name in fields]
     return [lax.reduce_window(op.keys[0], NONE, lax.max, *window)] * len(op.outs)
 
 
@@ -158,9 +157,11 @@ def _contracted(op: Operation, side: int, shared: Sequence[Sequence[int]]) -> Ke
     In a derivative, an element that meets nothing but zeros is a leak that `stabilize` stops.
     """
     key, other = op.keys[side], op.values[1 - side]
-    if key is None:
+    if key is None:  # An integer operand.
         return keys.blank(op.values[side])
-    if not op.backward or any(key.shape[a] != other.shape[b] for a, b in zip(*shared[:: 1 - 2 * side], strict=True)):
+    if not op.backward or any(
+        key.shape[a] != other.shape[b] for a, b in zip(*shared[:: 1 - 2 * side], strict=True)
+    ):
         return key
     live = _onto((widen(other) != 0).astype(jnp.uint32), shared[1 - side], key, shared[side])
     return keys.soften(key, live == 0)
@@ -188,7 +189,10 @@ def _convolution(op: Operation) -> list[Any]:
     batch, features, *space = key.shape
     key = key.reshape(batch_groups, batch // batch_groups, groups, features // groups, *space)
     key = jnp.moveaxis(_top(key, [3]), 0, 1).reshape(batch // batch_groups, batch_groups * groups, *space)
-    edges = [(low, high, gap - 1) for (low, high), gap in zip(params["padding"], params["lhs_dilation"], strict=True)]
+    edges = [
+        (low, high, gap - 1)
+        for (low, high), gap in zip(params["padding"], params["lhs_dilation"], strict=True)
+    ]
     key = lax.reduce_window(
         lax.pad(key, NONE, [(0, 0, 0)] * 2 + edges),
         NONE,
@@ -241,25 +245,26 @@ def _reduce_scatter(op: Operation) -> list[Any]:
     return [_top(lax.all_to_all(key, name, axis, axis, axis_index_groups=groups), [axis])]
 
 
-def default(op: Operation) -> list[Any]:
+def _default(op: Operation) -> list[Any]:
     """The rule for a primitive that has none: any result element may depend on any operand element.
 
     It never blames a primitive for a value that came in bad. An operand that is bad at the very same
     position is taken as the source, which is exact for elementwise primitives and for copies.
     """
     anywhere = keys.merge([jnp.asarray(NONE), *map(_top, _floats(op))])
-    names = jax.tree.leaves([op.eqn.params.get(name) for name in ("axis_name", "axes")])
-    anywhere = largest(anywhere, tuple(name for name in names if name in manual_axes()))
+    axes = jax.tree.leaves([op.eqn.params.get(name) for name in ("axis_name", "axes")])
+    anywhere = largest(anywhere, tuple(name for name in axes if name in manual_axes()))
 
-    def inherited(out: Any) -> Key:
+    def key_of(out: Any) -> Key:
         aligned = [spread_like(key, out) for key in _floats(op) if key.shape == jnp.shape(out)]
         here = keys.merge([keys.blank(out), *aligned])
-        return jnp.where(here >= keys.floor(keys.WRITTEN), here, jnp.where(keys.is_fault(anywhere), anywhere, NONE))
+        return jnp.where(here > 0, here, jnp.where(anywhere >= keys.FAULT, anywhere, NONE))
 
-    return [inherited(out) if is_inexact(out) else None for out in op.outs]
+    return [key_of(out) if is_inexact(out) else None for out in op.outs]
 
 
-RULES: dict[str, Rule] = {
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(MOVES, _move),
     "gather": _gather,
     "clamp": _clamp,
     "sort": _sort,
@@ -270,7 +275,7 @@ RULES: dict[str, Rule] = {
     "triangular_solve": _triangular_solve,
     "reduce_scatter": _reduce_scatter,
     "fft": lambda op: _batched(op, op.outs[0].ndim - len(op.eqn.params["fft_lengths"])),
-    **dict.fromkeys(MATRIX_FUNCTIONS, lambda op: _batched(op, min(x.ndim for x in op.values[:1]) - 2)),
+    **dict.fromkeys(MATRIX_FUNCTIONS, lambda op: _batched(op, op.values[0].ndim - 2)),
     "tridiagonal_solve": lambda op: _batched(op, op.values[0].ndim - 1),
     **dict.fromkeys(("reduce_sum", "reduce_prod", "reduce"), _reduce),
     **dict.fromkeys(("cumsum", "cumprod", "cumlogsumexp"), _cumulative),
@@ -290,3 +295,58 @@ RULES: dict[str, Rule] = {
         )
     },
 }
+
+
+def inherited(op: Operation, coarse: bool = False) -> tuple[list[Any], bool]:
+    """Returns the key that each result inherits, or None for zeros, and whether a rule knew the primitive."""
+    name = op.eqn.primitive.name
+    if not _floats(op):
+        return [None] * len(op.outs), True
+    if name in ELEMENTWISE:
+        return _together(op), True
+    floats = [isinstance(atom.aval, jax.core.ShapedArray) and is_inexact(atom.aval) for atom in op.eqn.invars]
+    op = op._replace(
+        keys=[
+            keys.blank(x) if key is None and real else key
+            for x, key, real in zip(op.values, op.keys, floats, strict=True)
+        ]
+    )
+    if name in _RULES and not coarse:
+        with contextlib.suppress(Exception):  # A layout that the rule does not know. The default is sound.
+            pairs = zip(_RULES[name](op), op.outs, strict=True)
+            return [spread_like(key, out) if is_inexact(out) else None for key, out in pairs], True
+    return _default(op), False
+
+
+def fills(eqn: core.JaxprEqn) -> bool:
+    """Tells whether a gather answers an index that is out of range with a value that is not finite."""
+    value = eqn.params["fill_value"]
+    return eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and (
+        value is None or not np.isfinite(value)
+    )
+
+
+def keeps_keys(eqn: core.JaxprEqn) -> bool:
+    """Tells whether each element of the result is finite, infinite or NaN exactly when the operand's is."""
+    name = eqn.primitive.name
+    if name not in ("neg", "abs", "floor", "ceil", "round", "conj", "convert_element_type"):
+        return False
+    old, new = (atom.aval.dtype for atom in (eqn.invars[0], eqn.outvars[0]))  # type: ignore[attr-defined]
+    if not jnp.issubdtype(new, jnp.inexact) or jnp.issubdtype(old, jnp.complexfloating):
+        return old == new
+    if not jnp.issubdtype(old, jnp.inexact):
+        return old == bool or new.itemsize >= 4
+    return old == new or jnp.finfo(new).bits > max(jnp.finfo(old).bits, 16)
+
+
+def is_tame(eqn: core.JaxprEqn) -> bool:
+    """Tells whether a primitive cannot be the first to leave the finite numbers."""
+    return eqn.primitive.name in _TAME | _CHOICES or keeps_keys(eqn)
+
+
+def only_writes(op: Operation) -> Any:
+    """Tells where arithmetic is just a way to write a constant, as in `inf * ones` and `zeros - inf`."""
+    name = op.eqn.primitive.name
+    if name not in ("mul", "add", "sub") or "written" not in op.constants:
+        return False
+    return abs(widen(op.values[1 - op.constants.index("written")])) == int(name == "mul")

@@ -1,17 +1,22 @@
 """The shadow of a float array: one 32-bit key per element, which says where its value went bad.
 
-    kind (3 bits) | in focus (1) | inverted number (27) | beyond repair (1)
+    NAN | FAULT | COMPUTED | FOCUS | inverted number (27 bits) | HARD
 
-An element inherits the largest key among its operands. So a NaN outranks an infinity, an earlier
-fault outranks a later one, and 0, which XLA pads with anyway, means that nothing is wrong.
+An element inherits the largest key among its operands. So a NaN outranks an infinity, a fault outranks
+an infinity that the user wrote, an earlier fault outranks a later one, and 0, which XLA pads with
+anyway, means finite.
 
-The number is the time of the operation that made the value. One operation per run is in focus,
-and there it is the position of the element instead.
+The number is the time of the operation that made the value. One operation per run is in focus, and
+there it is the position of the element instead.
+
+Compiling the replay costs about as much per shadow operation as per real one, so each counts here.
 """
 
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,84 +25,83 @@ import numpy as np
 from jax import lax
 
 from stablenum._finite import widen
+from stablenum._mesh import manual_axes, spread_like, vary
 
 Key = jax.Array
 
-UNDERFLOW = 1  # A zero that should not be one. Its number is a site.
-WRITTEN = 2  # A copy of an infinity that the user wrote.
-CARRIED = 3  # A copy of an argument's infinity.
-USED = 4  # An infinity that arithmetic made of a written one.
-INFINITE = 5
-NAN = 6
-
-LAST = (1 << 27) - 1
-FOCUS = np.uint32(1 << 28)
-HARD = np.uint32(1)  # Set unless `stabilize` would remove the value.
-_BELOW_KIND = np.uint32((1 << 29) - 1)
 NONE = np.uint32(0)
+NAN = np.uint32(1 << 31)
+FAULT = np.uint32(1 << 30)  # Clear on an infinity that the user wrote.
+COMPUTED = np.uint32(1 << 29)  # Clear on a mere copy of a constant or an argument.
+FOCUS = np.uint32(1 << 28)
+HARD = np.uint32(1)  # Clear where `stabilize` would remove the value.
+LAST = (1 << 27) - 2  # So that no key is 0.
+NUMBER = np.uint32(FOCUS - 2)
 
 
-def floor(kind: int) -> np.uint32:
-    """Returns the smallest key of a kind."""
-    return np.uint32(kind << 29)
-
-
-def encode(number: Any) -> Key:
-    return (LAST - jnp.minimum(number, LAST)).astype(jnp.uint32) << 1
+def encode(number: Any) -> Any:
+    """Encodes a number that is at most LAST."""
+    return ((LAST + 1 - number) * 2).astype(np.uint32)
 
 
 def decode(key: Any) -> Any:
-    return LAST - ((key >> 1) & LAST).astype(np.int32)
+    return LAST + 1 - ((key & NUMBER) >> 1).astype(np.int32)
 
 
-def kind_of(key: Key) -> Key:
-    return key >> 29
-
-
-def is_fault(key: Key) -> jax.Array:
-    """Tells whether a NaN made from this value has the same origin. Written infinities are blameless."""
-    return (key >= floor(INFINITE)) | (kind_of(key) == CARRIED)
-
-
-def soften(key: Key, where: Any) -> Key:
-    return jnp.where(where, key & ~HARD, key)
-
-
-def merge(keys: list[Key]) -> Key:
+def merge(keys: Sequence[Any]) -> Key:
     """Returns the key that an operation inherits from these operands."""
-    return functools.reduce(jnp.maximum, keys)
+    return functools.reduce(lax.max, keys)
 
 
 def blank(like: Any) -> Key:
     return jnp.zeros_like(like, dtype=jnp.uint32)
 
 
-def inherit(out: Any, key: Key, copies: Any) -> tuple[Key, jax.Array]:
-    """Returns the keys of `out` given the `key` of its operands, and where a fault in focus became NaN.
+def by_value(x: Any) -> Key:
+    """Returns keys that know no history: any NaN is a fault, and any infinity is blameless."""
+    x = widen(x)
+    return jnp.where(jnp.isnan(x), NAN | FAULT, jnp.where(jnp.isfinite(x), NONE, HARD))
 
-    A key of 0 beside a non-finite value means that the operation itself is to blame. `copies` tells
-    where it only passes a value on, so that an intended infinity stays intended.
+
+def inherits(out: Any, key: Key) -> jax.Array:
+    """Tells where `key` explains a non-finite `out`. A written infinity does not explain a NaN."""
+    return key > jnp.where(jnp.isnan(widen(out)), FAULT - 1, NONE)
+
+
+def pass_on(out: Any, key: Key | None, own: Any, copies: Any) -> Key:
+    """Returns the keys of `out`, from those of its operands or else the operation's `own`.
+
+    `copies` tells where the operation only passes a value on, so that an intended infinity stays so.
     """
-    out, rest, fault = widen(out), key & _BELOW_KIND, is_fault(key)
-    computed = jnp.where(fault, rest | floor(INFINITE), jnp.where(key >= floor(WRITTEN), rest | floor(USED), NONE))
-    infinite = jnp.where(copies & (key >= floor(WRITTEN)) & (key < floor(NAN)), key, computed)
-    finite = jnp.where((out == 0) & (key < floor(WRITTEN)), key, NONE)
-    nan = jnp.isnan(out)
-    turned = nan & fault & (key < floor(NAN)) & (key & FOCUS != 0)
-    return jnp.where(nan, jnp.where(fault, rest | floor(NAN), NONE), jnp.where(jnp.isfinite(out), finite, infinite)), turned
+    x = widen(out)
+    key = own if key is None else jnp.where(inherits(out, key), key, own)
+    if copies is not True:
+        key |= COMPUTED if copies is False else jnp.where(copies, NONE, COMPUTED)
+    return jnp.where(jnp.isfinite(x), NONE, jnp.where(jnp.isnan(x), key | (NAN | COMPUTED), key))
 
 
-def positions(like: Any) -> jax.Array:
-    """Returns each element's row-major position, without a reshape that would undo a sharding."""
-    shape = jnp.shape(like)
-    total, stride = jnp.zeros_like(like, dtype=jnp.int32), 1
-    for axis in reversed(range(len(shape))):
-        if shape[axis] > 1:
-            step = min(stride, LAST)
-            index = lax.broadcasted_iota(jnp.int32, shape, axis)
-            if shape[axis] * step > LAST:  # Saturate, and never wrap around.
-                total = jnp.minimum(total + jnp.minimum(index, LAST // step + 1) * step, LAST)
-            else:
-                total += index * step
-        stride *= shape[axis]
-    return total
+def soften(key: Any, where: Any) -> Key:
+    return key if where is False else jnp.where(where, key & ~HARD, key)
+
+
+def elements(like: Any) -> jax.Array:
+    """Numbers the elements row by row and shard by shard, up to LAST. A reshape would undo a sharding."""
+    shape, terms, stride = jnp.shape(like), [], 1
+    axes = manual_axes()
+    sizes = [*shape[::-1], math.prod(lax.axis_size(axis) for axis in axes)]
+    saturates = math.prod(sizes) > LAST
+    for depth, size in enumerate(sizes):
+        if size > 1:
+            axis, step = len(shape) - 1 - depth, min(stride, LAST)
+            index = lax.broadcasted_iota(jnp.int32, shape, axis) if axis >= 0 else lax.axis_index(axes)
+            terms.append((jnp.minimum(index, LAST // step + 1) if saturates else index) * step)
+        stride *= size
+    total = functools.reduce(jnp.add, terms) if terms else jnp.int32(0)
+    return spread_like(jnp.minimum(total, LAST) if saturates else total, like)
+
+
+def reduce_together(lanes: Sequence[Any], start: Sequence[Any], combine: Any) -> list[jax.Array]:
+    """Reduces several arrays to scalars in one kernel."""
+    if not lanes[0].ndim:
+        return list(lanes)
+    return lax.reduce(vary(list(lanes)), vary(list(start)), combine, tuple(range(lanes[0].ndim)))

@@ -20,10 +20,8 @@ _POLES = ("log", "log2", "log1p", "div", "rsqrt", "atanh", "integer_pow", "lgamm
 _FACTORIZATIONS = ("eigh", "eig", "svd", "qr")
 
 
-def meets_zero(name: str, operands: Sequence[Any]) -> Any:
-    """Tells where a product or a quotient scales a zero, as it does the cotangent of a dropped branch."""
-    zeros = [widen(x) == 0 for x in (operands if name == "mul" else operands[:1])]
-    return functools.reduce(jnp.logical_or, zeros)
+def any_zero(operands: Sequence[Any]) -> Any:
+    return functools.reduce(jnp.logical_or, [widen(x) == 0 for x in operands])
 
 
 def curable(node: Node, phases: Phases, operands: Sequence[Any], out: Any) -> Any:
@@ -31,10 +29,10 @@ def curable(node: Node, phases: Phases, operands: Sequence[Any], out: Any) -> An
     primal = phases.primal(node)
     if primal in _FACTORIZATIONS and node.name == "triangular_solve":
         return True
-    if node.name not in NEEDS_ZERO:
+    if node.name not in NEEDS_ZERO or node.name == "mul":
         return False
-    dropped = meets_zero(node.name, operands) if node.name in ("mul", "div") else False
-    custom = any("custom_vjp" in f.function for level in node.lineage() for f in source.own_frames(level))
-    if custom or primal in _POLES:
-        return dropped
-    return dropped | meets_zero("mul", operands) | jnp.isnan(widen(out))
+    if any("custom_vjp" in f.function for level in node.lineage() for f in source.own_frames(level)):
+        return False  # Its singular points are the author's to define.
+    if primal in _POLES:  # Only a zero cotangent, as from a dropped branch, makes them harmless.
+        return node.name == "div" and any_zero(operands[:1])
+    return any_zero(operands) | jnp.isnan(widen(out))

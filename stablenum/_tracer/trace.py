@@ -17,6 +17,7 @@ from stablenum._jaxpr import source
 from stablenum._jaxpr.evaluate import Evaluator, bind
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.phases import Phases
+from stablenum._jaxpr.primitives import IDENTITIES, MOVES
 from stablenum._mesh import largest, manual_axes, spread_like, vary
 from stablenum._tracer import effects, flow, keys, ledger, repair
 from stablenum._tracer.keys import NONE, Key
@@ -91,7 +92,9 @@ class Tracer(Evaluator):
         """Blames `site` for each non-finite element of `out` that has no key yet."""
         number, operands = len(self.sites), [jnp.asarray(x) for x in operands[: ledger.MOST_OPERANDS]]
         avals = tuple(map(jax.typeof, operands))
-        self.sites.append(dataclasses.replace(site, operands=avals, measured=peak is not None, shards=ledger.shards_of(out)))
+        self.sites.append(
+            dataclasses.replace(site, operands=avals, measured=peak is not None, shards=ledger.shards_of(out))
+        )
         if not site.aval.size:
             return Shadowed(out)
         key, integers, values = _claim(
@@ -210,7 +213,9 @@ class Tracer(Evaluator):
             self.note(eqn.params["name"], boxes, when=True if watched else boxes[0].value)
             return boxes
         values = [box.value for box in boxes]
-        if name in effects.SILENT or (name == "pure_callback" and self.options.raised and self.options.coarse):
+        if name in effects.SILENT or (
+            name == "pure_callback" and self.options.raised and self.options.coarse
+        ):
             if self.options.raised:
                 self.note(RAISED, boxes)
             outs, doubt = effects.stand_in(node, self.tapes.get(node), self.iteration)
@@ -220,10 +225,12 @@ class Tracer(Evaluator):
 
         if name in _KEEPS_CONSTANT and isinstance(boxes[0], Unclaimed) and is_inexact(eqn.outvars[0].aval):
             return [Unclaimed(outs[0], boxes[0].reader)]
-        if name in flow.IDENTITIES and (len(outs) == len(boxes) or len(outs) == 1):
+        if name in IDENTITIES and (len(outs) == len(boxes) or len(outs) == 1):
             return [Shadowed(out, self._claimed(box).key) for out, box in zip(outs, boxes, strict=False)]
         if any(_is_reference(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
-            self.doubts["The tracer does not follow values through `jax.Ref`s, so it may blame a read."] = None
+            self.doubts["The tracer does not follow values through `jax.Ref`s, so it may blame a read."] = (
+                None
+            )
             return [self._opaque(node, out) for out in outs]
         if not any(is_inexact(var.aval) for var in eqn.outvars):
             return [Shadowed(out, self._predicate_key(node, boxes, out)) for out in outs]
@@ -240,7 +247,7 @@ class Tracer(Evaluator):
             return [self._choose_constant(node, op, boxes[0].key)]
         if name in flow.ELEMENTWISE:
             return [self._elementwise(node, op, [box.key for box in boxes])]
-        if name in flow.MOVES and all(box.key is None for box in boxes):
+        if name in MOVES and all(box.key is None for box in boxes):
             return [Shadowed(out) for out in outs]
         return self._structured(node, op)
 
@@ -265,13 +272,17 @@ class Tracer(Evaluator):
         """`where(isnan(x), nan, y)` passes on the fault of `x`. Only a healthy test makes a new one."""
         (out,), (key,) = op.outs, flow.move(op)
         if tested is not None:
-            key = jnp.where(key == 0, keys.inherit(out, jnp.where(keys.is_fault(tested), tested, NONE), False)[0], key)
+            key = jnp.where(
+                key == 0, keys.inherit(out, jnp.where(keys.is_fault(tested), tested, NONE), False)[0], key
+            )
         operands = [x for x in self._call_operands if is_inexact(jax.typeof(x)) and jnp.shape(x) == out.shape]
         return self._site(Site("constant", node, jax.typeof(out)), out, key, operands=operands)
 
     def _elementwise(self, node: Node, op: flow.Operation, known: list[Key | None]) -> Shadowed:
         name, (out,), aval = node.name, op.outs, op.eqn.outvars[0].aval
-        inherited = [key for key, shadow in zip(known, op.keys, strict=True) if key is not None and shadow is not None]
+        inherited = [
+            key for key, shadow in zip(known, op.keys, strict=True) if key is not None and shadow is not None
+        ]
         tame = name in flow.TAME or _widens(op.eqn) or (name == "abs" and not jnp.iscomplexobj(op.values[0]))
         if tame and name in flow.COPIES and len(op.values) == 1 and not jnp.iscomplexobj(op.values[0]):
             return Shadowed(out, inherited[0] if inherited else None)
@@ -285,10 +296,12 @@ class Tracer(Evaluator):
 
     def _structured(self, node: Node, op: flow.Operation) -> list[Shadowed]:
         name = node.name
-        rule = None if self.options.coarse else flow.move if name in flow.MOVES else flow.RULES.get(name)
+        rule = None if self.options.coarse else flow.move if name in MOVES else flow.RULES.get(name)
         try:
             inherited = rule(op) if rule else None
-        except Exception:  # A layout that the rule does not know. The default is sound, and the report says so.
+        except (
+            Exception
+        ):  # A layout that the rule does not know. The default is sound, and the report says so.
             inherited = None
         exact = inherited is not None
         boxes = []
@@ -299,7 +312,7 @@ class Tracer(Evaluator):
             key = spread_like(key, out)
             fill = op.eqn.params.get("fill_value") if name == "gather" else 0
             fills = name == "gather" and op.eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-            if exact and (name in flow.MOVES or name == "gather") and not fills:
+            if exact and (name in MOVES or name == "gather") and not fills:
                 boxes.append(Shadowed(out, key))
                 continue
             copies = fills or name in flow.CHOICES or not exact
@@ -313,7 +326,9 @@ class Tracer(Evaluator):
             boxes.append(self._blame(node, op, out, key, turned, written=fills and np.isinf(fill or 0)))
         return boxes
 
-    def _blame(self, node: Node, op: flow.Operation, out: Any, key: Key, turned: Any, written: bool) -> Shadowed:
+    def _blame(
+        self, node: Node, op: flow.Operation, out: Any, key: Key, turned: Any, written: bool
+    ) -> Shadowed:
         site = Site("written" if written else "operation", node, jax.typeof(out), summarised=True)
         floats = [x for x, shadow in zip(op.values, op.keys, strict=True) if shadow is not None]
         sizes = [_largest_finite(x) for x in floats[: ledger.MOST_OPERANDS]]
@@ -324,7 +339,9 @@ class Tracer(Evaluator):
             peak = _log2_peak(op, sizes)
         curable = op.backward and repair.curable(node, self.phases, op.values, out)
         kind = keys.WRITTEN if written else keys.INFINITE
-        return self._site(site, out, key, kind=kind, turned=turned, operands=sizes, curable=curable, peak=peak)
+        return self._site(
+            site, out, key, kind=kind, turned=turned, operands=sizes, curable=curable, peak=peak
+        )
 
 
 # The helpers below are jitted so that JAX traces and lowers each once per shape, not once per equation.
@@ -382,7 +399,10 @@ def _largest_finite(x: Any) -> jax.Array:
 def _log2_peak(op: flow.Operation, sizes: list[jax.Array]) -> jax.Array:
     """Repeats a sum or a product on operands scaled to order one, where it cannot overflow."""
     sizes = [jnp.clip(size, 1, jnp.finfo(size.dtype).max / 256) for size in sizes]
-    scaled = [jnp.where(jnp.isfinite(x), x, 0) / size.astype(x.dtype) for x, size in zip(map(widen, op.values), sizes, strict=True)]
+    scaled = [
+        jnp.where(jnp.isfinite(x), x, 0) / size.astype(x.dtype)
+        for x, size in zip(map(widen, op.values), sizes, strict=True)
+    ]
     changes = {"preferred_element_type": None, "precision": None} if len(scaled) == 2 else {}
     (out,) = bind(op.eqn, scaled, **changes)
     return sum(jnp.log2(x).astype(jnp.float32) for x in (jnp.max(abs(out), initial=0), *sizes))
