@@ -102,7 +102,7 @@ def batch_norm(
     for name, flag in (("training", training), ("unbiased", unbiased)):
         if isinstance(flag, jax.core.Tracer):
             raise TypeError(f"`{name}` must be a static bool, got a traced {flag.dtype}: mark it static.")
-    if not (hasattr(stats, "mean") and hasattr(stats, "_fields")):
+    if not isinstance(stats, BatchStats):
         raise TypeError(f"`stats` must be a BatchStats from init_batch_stats, got a {type(stats).__name__}.")
 
     def spread(name: str, p: ArrayLike) -> jax.Array:
@@ -126,6 +126,8 @@ def batch_norm(
 
 def split_axes(axis: int | tuple[int, ...], ndim: int) -> tuple[Axes, Axes]:
     """Return the feature axes in ascending order, and the others."""
+    if axis is None:
+        raise TypeError("`axis` must be a static integer or a tuple of them, got None.")
     features = tuple(sorted(canonical_axes(axis, ndim)))
     return features, tuple(a for a in range(ndim) if a not in features)
 

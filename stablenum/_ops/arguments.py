@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 
 import chex
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -90,14 +89,6 @@ def boolean_mask(where: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array |
         mask, bool, custom_message=f"`where` must be boolean, got {mask.dtype}", include_default_message=False
     )
     return align("where", mask, shape)
-
-
-def substitute(name: str, value: ArrayLike, like: jax.Array) -> jax.Array:
-    """Check a value that stands in for elements of `like`, and give it that dtype and rank."""
-    array = as_array(name, value)
-    if not jnp.iscomplexobj(like):
-        check_real(name, array)
-    return align(name, array.astype(like.dtype), like.shape)
 
 
 def drop_axes(x: jax.Array, axes: Axes, keepdims: bool) -> jax.Array:

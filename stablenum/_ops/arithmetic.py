@@ -7,12 +7,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from stablenum._ops.arguments import operands, substitute
-from stablenum._ops.scaling import is_zero, magnitude, not_positive, rescale
+from stablenum._dtypes import as_array, check_real
+from stablenum._ops.arguments import align, operands
+from stablenum._ops.scaling import is_zero, laid_out_like, magnitude, not_positive, rescale
 from stablenum._ops.slopes import Factors, SafeOp
 
 _LARGE = 2.0**64
 _SHIFT = 2.0**32
+
+
+def _fill(singular: jax.Array, fill: ArrayLike, out: jax.Array) -> jax.Array:
+    fill = as_array("fill", fill)
+    if not jnp.iscomplexobj(out):
+        check_real("fill", fill)
+    return jnp.where(singular, laid_out_like(align("fill", fill.astype(out.dtype), out.shape), out), out)
 
 
 def safe_divide(x: ArrayLike, y: ArrayLike, *, fill: ArrayLike = 0.0) -> jax.Array:
@@ -34,7 +42,7 @@ def safe_divide(x: ArrayLike, y: ArrayLike, *, fill: ArrayLike = 0.0) -> jax.Arr
     (x, y), result = operands(x=x, y=y, allow_complex=True)
     quotient = divide(x, y)
     if not (isinstance(fill, int | float) and fill == 0):  # The default needs no pass of its own.
-        quotient = jnp.where(is_zero(y) & ~jnp.isnan(x), substitute("fill", fill, quotient), quotient)
+        quotient = _fill(is_zero(y) & ~jnp.isnan(x), fill, quotient)
     return result.cast(quotient)
 
 
@@ -104,7 +112,8 @@ def safe_sqrt(x: ArrayLike) -> jax.Array:
 
 @SafeOp
 def sqrt(x: jax.Array) -> jax.Array:
-    return lax.sqrt(jnp.where(not_positive(x), 0, x))
+    singular = not_positive(x)
+    return jnp.where(singular, 0, lax.sqrt(jnp.where(singular, 1, x)))
 
 
 @sqrt.defslopes
@@ -128,7 +137,7 @@ def safe_rsqrt(x: ArrayLike, *, fill: ArrayLike = 0.0) -> jax.Array:
       [1.0, 0.5]
     """
     (x,), result = operands(x=x)
-    return result.cast(jnp.where(not_positive(x), substitute("fill", fill, x), rsqrt(x)))
+    return result.cast(_fill(not_positive(x), fill, rsqrt(x)))
 
 
 @SafeOp

@@ -35,9 +35,7 @@ def safe_cast(x: ArrayLike, dtype: DTypeLike) -> jax.Array:
         raise ValueError(f"`dtype` must be a float dtype that can hold a NaN, got {np.dtype(dtype)}.")
     limit = float(jnp.finfo(jax.dtypes.canonicalize_dtype(dtype)).max)
     (x,), _ = operands(x=_saturate_on_host(x, limit))
-    if limit < float(jnp.finfo(x.dtype).max):
-        x = _saturate(x, limit=limit)
-    return x.astype(dtype)
+    return _saturate(x, limit=min(limit, float(jnp.finfo(x.dtype).max))).astype(dtype)
 
 
 def _saturate_on_host(x: Any, limit: float) -> Any:

@@ -120,7 +120,9 @@ def safe_cdist(a: ArrayLike, b: ArrayLike) -> jax.Array:
         chex.assert_shape(x, (..., None, None), custom_message=message, include_default_message=False)
     check_shape("b", b, (*b.shape[:-1], a.shape[-1]), "as many coordinates as `a`")
     batch = common_shape(a.shape[:-2], b.shape[:-2])
-    return result.strong.cast(_cdist(align("a", a, batch + a.shape[-2:]), align("b", b, batch + b.shape[-2:])))
+    return result.strong.cast(
+        _cdist(align("a", a, batch + a.shape[-2:]), align("b", b, batch + b.shape[-2:]))
+    )
 
 
 @jax.jit

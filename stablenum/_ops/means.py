@@ -65,7 +65,7 @@ def safe_mean(
 
 @functools.partial(jax.jit, static_argnames="axes")
 def _masked_mean(x: jax.Array, *, mask: jax.Array | None, axes: Axes) -> jax.Array:
-    return _mean(keep(mask, x), Pool(axes).count(x, mask), axes=axes)
+    return _mean(keep(mask, x), Pool(axes).size(x, mask), axes=axes)
 
 
 @SafeOp
@@ -94,11 +94,10 @@ def _masked_weighted_mean(
 @SafeOp
 def _weighted_mean(x: jax.Array, weights: jax.Array, *, axes: Axes) -> jax.Array:
     # The products span twice the dtype's range, so their exponents are carried as integers.
-    x_exponent, w_exponent, w_top = exponent(x), exponent(weights), top_exponent(weights, axes)
+    x_exponent, w_exponent = (exponent(jnp.where(v == 0, 1, v)) for v in (x, weights))
+    exponents, w_top = x_exponent + w_exponent, top_exponent(weights, axes)
     products = (x * two_to(-x_exponent)) * (weights * two_to(-w_exponent))
-    lowest = 2 * jnp.finfo(x.dtype).minexp
-    exponents = jnp.where(products == 0, lowest, x_exponent + w_exponent)
-    top = exponents.max(axes, keepdims=True, initial=lowest)
+    top = exponents.max(axes, keepdims=True, where=products != 0, initial=2 * jnp.finfo(x.dtype).minexp)
     total = (products * two_to(exponents - top)).sum(axes, keepdims=True)
     first, second = halves(top - w_top)
     return divide(total, (weights * two_to(-w_top)).sum(axes, keepdims=True)) * first * second

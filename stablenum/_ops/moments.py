@@ -18,11 +18,11 @@ class Moments(NamedTuple):
     Attributes:
       offsets: `x * scale - anchor`, for excluded elements too.
       residual: The mean of the offsets: what rounding left out of the anchor.
-      var: The variance, with divisor `count`.
+      var: The variance, with divisor `n`.
       anchor: The float nearest to the mean.
       scale: A power of two that keeps every square in range.
       unit: `1 / scale`.
-      count: The number of elements.
+      n: The number of elements.
     """
 
     offsets: jax.Array
@@ -31,7 +31,7 @@ class Moments(NamedTuple):
     anchor: jax.Array
     scale: jax.Array
     unit: jax.Array
-    count: jax.Array
+    n: jax.Array
 
 
 def moments(
@@ -46,7 +46,7 @@ def moments(
       floor: A magnitude that must stay in range once it is scaled and squared.
       centre: Whether to subtract the mean. If not, `var` is the mean square.
     """
-    count = pool.count(x, mask)
+    count = pool.size(x, mask)
 
     def average(v: jax.Array) -> jax.Array:
         return pool.sum(keep(mask, v)) / jnp.maximum(count, 1)

@@ -45,15 +45,14 @@ class Pool(NamedTuple):
         x = lax.stop_gradient(x)
         spec = jax.typeof(x).sharding.spec
         if mask is None and all(x.shape[a] != 0 and spec[a] is None for a in self.axes):
-            # The first costs no pass over the data.
+            # The first will do, and costs no pass over the data.
             x = x[tuple(slice(1) if a in self.axes else slice(None) for a in range(x.ndim))]
-        else:
-            x = keep(mask, x, -jnp.inf).max(self.axes, keepdims=True, initial=-jnp.inf)
+        x = keep(mask, x, -jnp.inf).max(self.axes, keepdims=True, initial=-jnp.inf)
         if self.axis_name is not None:
             x = lax.pmax(x, self.axis_name, axis_index_groups=self.axis_index_groups)
         return jnp.where(x == -jnp.inf, 0, x)
 
-    def count(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+    def size(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
         """Return how many elements `mask` keeps, in the dtype of `x`, without broadcasting the mask."""
         mask = jnp.ones((1,) * x.ndim, bool) if mask is None else mask
         repeats = math.prod(x.shape[a] for a in self.axes if mask.shape[a] == 1)

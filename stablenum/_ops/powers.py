@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from stablenum._ops.arguments import operands
 from stablenum._ops.arithmetic import reciprocal_factors
-from stablenum._ops.scaling import is_zero, not_positive
+from stablenum._ops.scaling import is_zero, laid_out_like, not_positive
 from stablenum._ops.slopes import Factors, SafeOp, nan_or_one
 
 
@@ -103,7 +103,7 @@ def safe_power(x: ArrayLike, p: ArrayLike) -> jax.Array:
       [0.0, 1.0, 0.0]
     """
     (x, p), result = operands(x=x, p=p)
-    return result.cast(power(x, p))
+    return result.cast(power(laid_out_like(x, p), laid_out_like(p, x)))
 
 
 def _counts_as_zero(x: jax.Array, p: jax.Array) -> jax.Array:
@@ -112,8 +112,8 @@ def _counts_as_zero(x: jax.Array, p: jax.Array) -> jax.Array:
 
 @SafeOp
 def power(x: jax.Array, p: jax.Array) -> jax.Array:
-    zero = _counts_as_zero(x, p)
-    value = jnp.where(zero, (p == 0).astype(x.dtype), jnp.where(zero, 1, x) ** p)
+    zero = _counts_as_zero(x, p) & ((p < 1) | (p != jnp.floor(p)))
+    value = jnp.where(zero & (p != 0), 0, jnp.where(zero, 1, x) ** p)
     # IEEE 754 makes 1 of nan ** 0 and of 1 ** nan.
     return value * nan_or_one(x) * nan_or_one(p)
 

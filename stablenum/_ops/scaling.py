@@ -47,6 +47,11 @@ def rescale(x: jax.Array, factor: jax.Array) -> jax.Array:
     return lax.complex(x.real * factor, x.imag * factor) if jnp.iscomplexobj(x) else x * factor
 
 
+def laid_out_like(x: jax.Array, other: jax.Array) -> jax.Array:
+    """Broadcast `x` against `other`, explicit sharding included, which a selection does not do itself."""
+    return rescale(x, jnp.ones_like(other.real, dtype=x.real.dtype))
+
+
 def is_zero(x: jax.Array) -> jax.Array:
     """Count subnormals as zero on every backend, as their reciprocals overflow."""
     return magnitude(x) < jnp.finfo(x.dtype).tiny

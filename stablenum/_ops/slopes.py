@@ -3,6 +3,9 @@
 A slope can overflow where the value does not, and a zero cotangent times that infinity is NaN. So a rule
 gives each slope as a few factors that are finite wherever the value is, and the tangent meets them one
 at a time. Factors are made of safe functions, which keeps every higher derivative safe.
+
+JAX 0.10 drops the rules from a `scan` that it differentiates twice. So the values, too, are written to
+have finite derivatives at the singular points.
 """
 
 from __future__ import annotations
@@ -28,6 +31,11 @@ def nan_or_one(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(x), x, 1)
 
 
+def _times(tangent: jax.Array, factor: jax.Array) -> jax.Array:
+    # The negations stop XLA from multiplying two constant factors together first.
+    return -tangent * -factor
+
+
 class SafeOp:
     """Decorates a function of arrays that share one dtype and rank.
 
@@ -44,7 +52,7 @@ class SafeOp:
         apply.__name__ = value.__name__
         self._apply = jax.jit(apply, static_argnames=inspect.getfullargspec(value).kwonlyargs)
 
-    def __call__(self, *operands: jax.Array, **options: Any) -> jax.Array:
+    def __call__(self, *operands: jax.Array | None, **options: Any) -> jax.Array:
         return self._apply(*operands, **options)
 
     def defslopes(self, rule: Rule) -> Rule:
@@ -61,7 +69,7 @@ class SafeOp:
         out = self(*primals, **options)
         slopes = self._rule(out, *primals, **options)
         terms = [
-            functools.reduce(operator.mul, rest, tangent * (first * nan_or_one(out)))
+            functools.reduce(_times, rest, tangent * (first * nan_or_one(out)))
             for tangent, (first, *rest) in zip(tangents, slopes, strict=False)
             if not isinstance(tangent, SymbolicZero)
         ]

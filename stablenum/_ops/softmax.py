@@ -15,6 +15,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from stablenum._ops.arguments import Axes, Axis, boolean_mask, canonical_axes, drop_axes, operands
+from stablenum._ops.scaling import laid_out_like
 
 _compile = functools.partial(jax.jit, static_argnums=(2, 3))
 
@@ -160,7 +161,7 @@ def _logsumexp(x: jax.Array, mask: jax.Array | None, axes: Axes, lowest: float) 
 @functools.partial(jax.jit, static_argnums=2)
 def _logaddexp(a: jax.Array, b: jax.Array, lowest: float) -> jax.Array:
     # The selection gives an excluded operand a zero gradient, even beside a NaN.
-    a, b = (jnp.where(x == -jnp.inf, -jnp.inf, x) for x in (a, b))
+    a, b = (jnp.where(x == -jnp.inf, -jnp.inf, x) for x in (laid_out_like(a, b), laid_out_like(b, a)))
     high, low = jnp.where(a > b, a, b), jnp.where(a > b, b, a)
     gap = low - jnp.where(jnp.isinf(high), 0, high)
     return jnp.where((a == -jnp.inf) & (b == -jnp.inf), lowest, high + lax.log1p(lax.exp(gap)))

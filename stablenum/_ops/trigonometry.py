@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from stablenum._ops.arguments import operands
-from stablenum._ops.arithmetic import reciprocal, rsqrt
+from stablenum._ops.arithmetic import reciprocal, rsqrt, sqrt
 from stablenum._ops.scaling import exponent, is_zero, two_to
 from stablenum._ops.slopes import Factors, SafeOp
 
@@ -39,8 +39,8 @@ def safe_arcsin(x: ArrayLike) -> jax.Array:
 
 @SafeOp
 def _arcsin(x: jax.Array) -> jax.Array:
-    # `lax.asin` halves its argument on the way, which flushes the smallest normal numbers.
-    return lax.atan2(x, lax.sqrt(_one_minus_square(x)))
+    # On JAX 0.10, `lax.asin` flushes the smallest normal numbers to zero.
+    return lax.atan2(x, sqrt(_one_minus_square(x)))
 
 
 @_arcsin.defslopes
@@ -71,7 +71,7 @@ def safe_arccos(x: ArrayLike) -> jax.Array:
 
 @SafeOp
 def _arccos(x: jax.Array) -> jax.Array:
-    return lax.atan2(lax.sqrt(_one_minus_square(x)), x)
+    return lax.atan2(sqrt(_one_minus_square(x)), x)
 
 
 @_arccos.defslopes
@@ -131,7 +131,8 @@ def safe_arctan2(y: ArrayLike, x: ArrayLike) -> jax.Array:
 
 @SafeOp
 def _arctan2(y: jax.Array, x: jax.Array) -> jax.Array:
-    return jnp.where(is_zero(x) & is_zero(y), 0, jnp.arctan2(y, x))
+    origin = is_zero(x) & is_zero(y)
+    return jnp.arctan2(jnp.where(origin, 0, y), jnp.where(origin, 1, x))
 
 
 @_arctan2.defslopes

@@ -99,13 +99,13 @@ def _checked_spread(
 def _masked_spread(
     x: jax.Array, mask: jax.Array | None, ddof: ArrayLike, axes: Axes, root: bool
 ) -> jax.Array:
-    freedom = Pool(axes).count(x, mask) - jnp.asarray(ddof).astype(x.dtype)
+    freedom = Pool(axes).size(x, mask) - jnp.asarray(ddof).astype(x.dtype)
     share = jax.lax.stop_gradient(reciprocal(jnp.maximum(freedom, 0)))
     return _spread(keep(mask, x), mask, share, axes=axes, root=root)
 
 
 def _corrected(m: Moments, share: jax.Array) -> jax.Array:
-    return m.var * (m.count * share)
+    return m.var * (m.n * share)
 
 
 @SafeOp

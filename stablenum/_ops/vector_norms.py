@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from stablenum._ops.arguments import Axes
-from stablenum._ops.arithmetic import divide, reciprocal
+from stablenum._ops.arithmetic import divide, reciprocal, sqrt
 from stablenum._ops.powers import power
 from stablenum._ops.scaling import is_zero
 from stablenum._ops.slopes import Factors, SafeOp, nan_or_one
@@ -47,7 +47,7 @@ def _scales(x: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
 @SafeOp
 def _euclidean(x: jax.Array, *, axes: Axes, shrunk: bool = False) -> jax.Array:
     scale, shrink = _scales(x, axes)
-    return lax.sqrt(jnp.square(x * scale).sum(axes, keepdims=True)) * ((shrink if shrunk else 1) / scale)
+    return sqrt(jnp.square(x * scale).sum(axes, keepdims=True)) * ((shrink if shrunk else 1) / scale)
 
 
 @_euclidean.defslopes
