@@ -202,9 +202,9 @@ def _changes(before: Any, after: Any) -> Any:
 def _name_modules(objects: dict[int, Any], names: dict[int, str]) -> None:
     """Has each NNX module open a named scope, as Linen's do. `objects` must be private copies."""
     nnx = _nnx()
-    for (number, *path), module in list(nnx.iter_graph(objects)) if objects else ():
+    for path, module in list(nnx.iter_graph(objects)) if objects else ():
         if isinstance(module, nnx.Module):
-            scope = MODULE_SCOPE + "/".join([names[number], *map(str, path)])
+            scope = MODULE_SCOPE + "/".join([names[path[0]], *map(str, path[1:])])
             cls = type(module)
             methods = {
                 name: _in_scope(method, scope)

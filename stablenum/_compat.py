@@ -24,3 +24,8 @@ def scan_arity(eqn: core.JaxprEqn) -> tuple[int, int]:
 def plain_jaxpr(traced: jax.stages.Traced) -> Any:
     """Returns the jaxpr with the high-level primitives of JAX 0.12 (`ldexp`, `custom_root`) expanded."""
     return traced.lojax.jaxpr if traced.jaxpr.is_high else traced.jaxpr
+
+
+def pruned_equation(arguments: tuple[Any, ...]) -> core.JaxprEqn:
+    """Finds the equation among the arguments of a dead-code rule, of which JAX 0.12 has one more."""
+    return next(x for x in arguments if isinstance(x, core.JaxprEqn))

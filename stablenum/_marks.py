@@ -9,6 +9,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from stablenum import _compat
 from stablenum._tree import is_array, is_inexact, path_name
 
 # A "watch" has one operand. The others have a boolean, then the arrays that explain it:
@@ -26,7 +27,7 @@ ad.primitive_transposes[mark_p] = lambda cts, *xs, **_: [
 ]
 batching.primitive_batchers[mark_p] = lambda xs, dims, **params: (mark_p.bind(*xs, **params), dims)
 # Differentiation prunes equations whose results are unused. A mark has to outlive that.
-partial_eval.dce_rules[mark_p] = lambda used, eqn: ([True] * len(eqn.invars), eqn)
+partial_eval.dce_rules[mark_p] = lambda used, *rest: ([True] * len(used), _compat.pruned_equation(rest))
 
 
 def mark(kind: Kind, name: str, arrays: Sequence[Any]) -> list[Any]:

@@ -49,7 +49,7 @@ class Investigator:
         self._compiled: dict[tuple[Options, bool], _Compiled] = {}
 
     def explain(
-        self, arrays: Sequence[Any], tapes: Any, grades: dict[str, int] | None, thorough: bool
+        self, arrays: Sequence[Any], tapes: Any, grades: dict[str, int] | None, census: bool
     ) -> Verdict:
         """Finds the origins of the outputs in `grades`. None means that the step raised and has no outputs.
 
@@ -68,8 +68,8 @@ class Investigator:
             if (coarse and best) or (notes and not coarse):
                 continue
             try:
-                compiled = self._compile(arrays, Options(coarse, raised=grades is None), quick)
-                best, faithful = _Inquiry(compiled, arrays, tapes, thorough, notes).conclude(grades)
+                compiled = self._compile(arrays, Options(coarse, grades is None, fuses=not quick), quick)
+                best, faithful = _Inquiry(compiled, arrays, tapes, census, notes).conclude(grades)
             except Exception as error:
                 notes.append(_failure("coarse replay" if coarse else "element-level replay", error))
             else:

@@ -41,7 +41,8 @@ class Program:
     def __init__(self, fn: Callable[..., Any], traced: Any, layout: _calls.Layout, policy: Policy) -> None:
         self.fn, self.layout, self.policy = fn, layout, policy
         self.jaxpr = traced.jaxpr
-        self.body = Body(_compat.plain_jaxpr(traced))
+        self.plain = _compat.plain_jaxpr(traced)
+        self.body = Body(self.plain)
         self.results: _calls.Results = traced.out_info[1]
         self.nodes = list(self.body.walk())
         marks = {n.eqn.params["name"]: n.eqn.params["kind"] for n in self.nodes if n.name == "stablenum_mark"}
@@ -72,14 +73,18 @@ class Program:
 
     def limits(self, intended: frozenset[str] = frozenset()) -> list[int]:
         """Returns the worst grade that passes, for each of `paths`."""
-        return [_finite.INFINITE if self.allow_inf[p] or p in intended else _finite.FINITE for p in self.paths]
+        return [
+            _finite.INFINITE if self.allow_inf[p] or p in intended else _finite.FINITE for p in self.paths
+        ]
 
     def surely_healthy(self, outs: list[Any], marked: jax.Array, limits: list[int]) -> jax.Array:
         """Returns the one flag that a healthy step pays for. False calls for the exact grades."""
         pairs = list(zip((outs[i] for i in self.outputs), limits, strict=False))
         flag = _finite.surely_finite([x for x, limit in pairs if limit == _finite.FINITE])
         if lenient := [x for x, limit in pairs if limit != _finite.FINITE]:
-            flag &= _finite.surely_finite([jnp.where(jnp.isinf(x), 0, x) for x in map(_finite.widen, lenient)])
+            flag &= _finite.surely_finite(
+                [jnp.where(jnp.isinf(x), 0, x) for x in map(_finite.widen, lenient)]
+            )
         if self.alarms:
             flag &= jnp.all(marked <= jnp.array(limits[len(pairs) :], jnp.int8))
         return flag
@@ -93,9 +98,13 @@ class _Monitor(Evaluator):
 
     def __init__(self, program: Program) -> None:
         self.alarms, self.taped = program.alarms, effects.recordable(program.body)
-        marks = [n for n in program.nodes if n.name == "stablenum_mark" and n.eqn.params["name"] in self.alarms]
+        marks = [
+            n for n in program.nodes if n.name == "stablenum_mark" and n.eqn.params["name"] in self.alarms
+        ]
         self.watched = {level for node in (*marks, *self.taped) for level in node.lineage()}
-        super().__init__(vary((jnp.zeros(len(self.alarms), jnp.int8), [*map(effects.blank_tape, self.taped)])))
+        super().__init__(
+            vary((jnp.zeros(len(self.alarms), jnp.int8), [*map(effects.blank_tape, self.taped)]))
+        )
 
     def enters(self, node: Node) -> bool:
         return node in self.watched

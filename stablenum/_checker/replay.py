@@ -12,7 +12,7 @@ import numpy as np
 from stablenum._checker import origins
 from stablenum._checker.program import Program, tracing
 from stablenum._checker.report import Origin
-from stablenum._jaxpr.nodes import Node
+from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.phases import Phases
 from stablenum._mesh import largest, manual_axes
 from stablenum._tracer import keys
@@ -44,7 +44,9 @@ class Replay:
     """Tracing `survey` and `examine` fills in the tables that `describe` reads."""
 
     def __init__(self, program: Program, options: Options = Options()) -> None:  # noqa: B008 (it is frozen)
-        self.program, self.options, self.phases = program, options, Phases(program.body)
+        self.program, self.options = program, options
+        self.body = Body(program.plain, expand=True)
+        self.phases = Phases(self.body)
         self.sites: list[Site] = []
         self.rows = [*program.paths[: len(program.outputs)], *program.marks]
         self._doubts: list[str] = []
@@ -54,7 +56,7 @@ class Replay:
     def survey(self, query: Query, arrays: Sequence[Any], tapes: Any, census: bool = False) -> Evidence:
         program = self.program
         marks = {name: program.allow_inf[name] for name in program.marks}
-        survey = Survey(program.body, self.phases, self.options, tapes, query, marks, census)
+        survey = Survey(self.body, self.phases, self.options, tapes, query, marks, census)
         outs = survey.start(arrays)
         rows = [
             survey.sight(outs[i], program.allow_inf[path])[None]
@@ -76,9 +78,7 @@ class Replay:
         """With `shardings`, it also asks the compiler how it shards the sites, which a jaxpr may not say."""
         numbers = {site: number for number, site in enumerate(self.sites) if site in sites}
         on_sharding = self._shardings.__setitem__ if shardings else None
-        examination = Examination(
-            self.program.body, self.phases, self.options, tapes, target, numbers, on_sharding
-        )
+        examination = Examination(self.body, self.phases, self.options, tapes, target, numbers, on_sharding)
         examination.start(arrays)
         if axes := manual_axes():
             examination.merge(axes)

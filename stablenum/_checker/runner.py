@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import chex
 import jax
@@ -90,9 +90,7 @@ class Runner:
                     f"{type(error.__cause__).__name__}: {next(iter(str(error.__cause__).splitlines()), '')}"
                 )
             except Exception as error:
-                if isinstance(error, jax.errors.JaxRuntimeError) or "callback" in str(error).lower():
-                    raise self._own_error(call, error) from None
-                raise
+                self._raise_own(call, error)
         if reason is not None:
             self._run_as_it_is(call, args, kwargs, reason)
         elif isinstance(call.flag, jax.core.Tracer):
@@ -129,7 +127,7 @@ class Runner:
             if program.jaxpr.effects:
                 jax.block_until_ready(call.outs)
         except Exception as error:
-            raise self._own_error(call, error) from None
+            self._raise_own(call, error)
         marked, tapes, errors = call.extras
         if errors is not None and not thorough and errors.get() is not None:
             self._fire_assertions(call, errors)
@@ -147,7 +145,9 @@ class Runner:
             for p, g, limit in zip(program.paths, grades, program.limits(), strict=True)
             if g > limit
         }
-        report, intended = self._investigator(program).explain(call.arrays, tapes, bad, thorough)
+        # A search that one process started later, on its own, would wait for the others forever.
+        census = thorough or jax.process_count() > 1
+        report, intended = self._investigator(program).explain(call.arrays, tapes, bad, census)
         self.intended |= intended
         # An infinity that was found intended once stays so, even if this replay could not confirm it.
         known = {path for path in self.intended if bad.get(path) == _finite.INFINITE}
@@ -166,14 +166,14 @@ class Runner:
             self._annotate(call, error)
             raise
 
-    def _own_error(self, call: Call, error: Exception) -> Exception:
-        """Returns the error that a step raised at run time, with a note on the fault behind it."""
+    def _raise_own(self, call: Call, error: Exception) -> NoReturn:
+        """Lets through an error that the step raised, with a note on the fault behind it."""
+        if "callback" not in str(error).lower():  # At run time a step can only raise from one.
+            raise error
         try:
             call.program = call.program or self._program(call.layout, call.arrays)
-        except Exception:
-            return error
-        if not call.program.holds("pure_callback", *effects.SILENT):
-            return error
+        except Untraceable:
+            raise error from None
         if self.planner.filters and not call.program.holds(*effects.SILENT):
             # Only an outermost `filter_jit` turns XLA's error into Equinox's readable one.
             spare = [x.copy() if isinstance(x, jax.Array) else x for x in call.arrays]
@@ -183,11 +183,11 @@ class Runner:
             except Exception as native:
                 error = native
         self._annotate(call, error)
-        return error
+        raise error from None
 
     def _annotate(self, call: Call, error: Exception) -> None:
         assert call.program is not None
-        report, _ = self._investigator(call.program).explain(call.arrays, None, None, thorough=True)
+        report, _ = self._investigator(call.program).explain(call.arrays, None, None, census=True)
         if report.origin:
             found = Report(origins=report.origins, notes=report.notes, outputs=("none: the step raised",))
             error.add_note(f"stablenum found a fault that is the likely cause: {found}")

@@ -11,9 +11,11 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 from jax.extend import core
 
 from stablenum import _compat
+from stablenum._jaxpr.primitives import IDENTITIES, MOVES
 
 # Primitives that pass their operands to one inner jaxpr, and the parameter that holds it.
 CALLS = {
@@ -30,12 +32,15 @@ CALLS = {
 
 
 class Body:
-    """The equations of one jaxpr, inside `parent`."""
+    """The equations of one jaxpr, inside `parent`.
 
-    def __init__(self, jaxpr: Any, parent: Node | None = None) -> None:
+    With `expand`, a third party's primitive that is implemented in JAX has that implementation as its body.
+    """
+
+    def __init__(self, jaxpr: Any, parent: Node | None = None, expand: bool = False) -> None:
         self.jaxpr, self.consts = _compat.open_jaxpr(jaxpr)
         self.parent = parent
-        self.nodes = [Node(eqn, parent) for eqn in self.jaxpr.eqns]
+        self.nodes = [Node(eqn, parent, expand) for eqn in self.jaxpr.eqns]
 
     def walk(self) -> Iterator[Node]:
         """Yields every node at any depth, in program order."""
@@ -60,6 +65,7 @@ class Body:
 class Node:
     eqn: core.JaxprEqn
     parent: Node | None
+    expand: bool
 
     @property
     def name(self) -> str:
@@ -80,8 +86,26 @@ class Node:
         elif name == "custom_linear_solve":
             inner = [params["jaxprs"].solve]
         else:
-            inner = []
-        return [Body(jaxpr, self) for jaxpr in inner]
+            inner = self._implementation() if self.expand else []
+        return [Body(jaxpr, self, self.expand) for jaxpr in inner]
+
+    def _implementation(self) -> list[Any]:
+        primitive = self.eqn.primitive
+        home = getattr(getattr(primitive.impl, "func", primitive.impl), "__module__", None) or "jax"
+        if home.partition(".")[0] in ("jax", "stablenum") or self.name in MOVES | IDENTITIES:
+            return []
+        try:
+            with self.eqn.ctx.manager:
+                jaxpr = jax.make_jaxpr(lambda *xs: primitive.impl(*xs, **self.eqn.params))(
+                    *(atom.aval for atom in self.eqn.invars)
+                )
+        except Exception:  # It needs concrete arrays, so it stays opaque.
+            return []
+        same = [(a.shape, a.dtype) for a in jaxpr.out_avals] == [
+            (v.aval.shape, v.aval.dtype) for v in self.eqn.outvars
+        ]  # type: ignore[attr-defined]
+        calls_itself = any(node.name == self.name for node in Body(jaxpr).walk())
+        return [jaxpr] if same and not calls_itself else []
 
     def operands_of(self, body: Body, operands: list[Any] | None = None) -> list[Any]:
         """Picks the operands that `body` takes, from the equation's own or from their stand-ins."""

@@ -44,7 +44,10 @@ def _place(node: Node) -> _Place:
         if not source.is_machinery(code.co_filename):
             anchor.append((code, address))
         elif anchor and code.co_name.startswith(("process_", "_flatten_jvp", "_flatten_fwd", "standard_jvp")):
-            if source.module_of(code.co_filename) in ("jax._src.interpreters.ad", "jax._src.custom_derivatives"):
+            if source.module_of(code.co_filename) in (
+                "jax._src.interpreters.ad",
+                "jax._src.custom_derivatives",
+            ):
                 in_rule, anchor = True, []
                 builtin |= code.co_name.startswith("standard_jvp")
     return _Place(tuple(anchor), in_rule, builtin)
@@ -59,11 +62,29 @@ class Phases:
         self._needed: set[Node] = set()
         self._primals: dict[Any, Node] = {}
         self._forward: set[Any] = set()
+        self._cotangents: dict[Node, tuple[int, ...]] = {}
+        self._find_cotangents(body, set())
         self._find_needed(body, [True] * len(body.jaxpr.outvars))
         self._classify(body, in_rule=False)
 
     def is_backward(self, node: Node | None) -> bool:
         return node in self._backward
+
+    def tangents(self, node: Node) -> tuple[int, ...]:
+        """Returns the positions of the operands that may be a tangent or a cotangent."""
+        if node not in self._backward:
+            return ()
+        return self._cotangents.get(node) or tuple(range(len(node.eqn.invars)))
+
+    def _find_cotangents(self, body: Body, known: set[int]) -> None:
+        """A cotangent is what a transposed equation made. `known` holds the ids of such variables."""
+        for node in body.nodes:
+            self._cotangents[node] = tuple(i for i, atom in enumerate(node.eqn.invars) if id(atom) in known)
+            for inner in node.bodies:
+                pairs = zip(node.operands_of(inner), inner.jaxpr.invars, strict=True)
+                self._find_cotangents(inner, {id(var) for atom, var in pairs if id(atom) in known})
+            if _direction(node) == "transposed":
+                known.update(map(id, node.eqn.outvars))
 
     def primal(self, node: Node) -> str | None:
         """Names the primitive whose derivative a backward node is part of, if that is known."""

@@ -39,7 +39,8 @@ def _arctan2(eqn: core.JaxprEqn, xs: list[Any], ts: list[Any]) -> Any:
     """`x**2 + y**2` underflows to a false singularity."""
     (out,) = bind(eqn, xs)
     size = lax.stop_gradient(jnp.maximum(*map(abs, xs)))
-    y, x = (v / size for v in xs)
+    size = jnp.where(size == 0, 1, size)
+    y, x = lax.optimization_barrier([v / size for v in xs])  # Or XLA merges the divisions again.
     square = (x * x + y * y) * size
     return [out], _total([t * (v / square) for t, v in zip(ts, (x, -y), strict=True) if t is not None], out)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,21 +17,22 @@ _ADVICE = "A derivative that is already taken cannot be repaired. Write jax.grad
 _DERIVATIVES = ("grad_f", "grad_f_aux", "value_and_grad_f", "jacfun")
 
 
-def _is_derivative(fn: Any) -> bool:
-    code = getattr(fn, "__code__", None)
-    if code is not None:
-        return code.co_name in _DERIVATIVES and (source.module_of(code.co_filename) or "").startswith("jax.")
-    return hasattr(fn, "__wrapped__") and _is_derivative(fn.__wrapped__)
+def _is_derivative(body: Body) -> bool:
+    """Tells whether the function went into `jax.grad` before it ran any code of the user's."""
+    node = next((node for node in body.walk() if not node.bodies), None)
+    frames = [frame for level in (node.lineage() if node else ()) for frame in source.own_frames(level)]
+    entry = itertools.takewhile(lambda frame: source.is_machinery(frame.file), reversed(frames))
+    return any(frame.function.rpartition(".")[2] in _DERIVATIVES for frame in entry)
 
 
-def check_order(fn: Callable[..., Any], body: Body, arrays: Sequence[Any]) -> None:
+def check_order(body: Body, arrays: Sequence[Any]) -> None:
     """A loss may hold a gradient of its own, so only a bare derivative is certainly a mistake."""
     if any(type(x).__name__ in ("JVPTracer", "LinearizeTracer") for x in arrays):
         return
     transforms = {name for node in body.walk() for name in source.name_stack(node, "Transform")}
     if TRANSFORM in transforms:
         return
-    if _is_derivative(fn):
+    if _is_derivative(body):
         raise TypeError(f"`stabilize` was given the result of jax.grad or its kin. {_ADVICE}")
     atoms: list[Any] = body.jaxpr.outvars
     if "transpose" in transforms and any(

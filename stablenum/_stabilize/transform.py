@@ -141,15 +141,26 @@ def _tangents(node: Node, operands: list[Any], moving: dict[int, Any], outs: lis
     mender = Mender(_Stabilizer().equation, outs if elementwise else [])
     rule = Body(jax.make_jaxpr(plain)(xs, ts))
     terms = mender.run(rule, [*map(Term, xs), *(Term(t, linear=True) for t in ts)])
-    tangents = [term.value for term in terms]
-    for i, (term, out) in enumerate(zip(terms, outs, strict=True)):
-        if term.linear and mender.zeroed:  # What was zeroed may have served a result that is not finite.
-            hidden = functools.reduce(jnp.logical_or, mender.zeroed) & ~finite(out)
-            tangents[i] = products.scale(tangents[i], jnp.where(hidden, jnp.nan, 1).astype(out.dtype), out)
-        if term.linear and not (elementwise and all(t.shape == out.shape for t in ts)):
-            dropped = functools.reduce(jnp.logical_or, [(~finite(operands[i])).any() for i in moving])
-            tangents[i] = products.forward_only(tangents[i], dropped & ~finite(out), spoil=True)
-    return tangents
+    # What was zeroed or dropped across elements may have served a result that is not finite.
+    zeroed = functools.reduce(jnp.logical_or, mender.zeroed, False)
+    dropped = [
+        (~finite(operands[i])).any()
+        for i, t in moving.items()
+        if not (elementwise and t.shape == outs[0].shape)
+    ]
+
+    def unhidden(term: Term, out: Any) -> Any:
+        tangent = term.value
+        if term.linear and mender.zeroed:
+            tangent = products.scale(
+                tangent, jnp.where(zeroed & ~finite(out), jnp.nan, 1).astype(out.dtype), out
+            )
+        if term.linear and (mender.zeroed or dropped):
+            hidden = functools.reduce(jnp.logical_or, dropped, zeroed)
+            tangent = products.forward_only(tangent, hidden & ~finite(out), spoil=True)
+        return tangent
+
+    return list(map(unhidden, terms, outs))
 
 
 def _with_vjp(node: Node, fixed: list[Any], positions: list[int]) -> Callable[..., list[Any]]:
@@ -228,7 +239,7 @@ def stabilize(fn: Callable[P, R]) -> Callable[P, R]:
             functools.partial(_calls.call_flat, fn, layout), return_shape=True
         )(arrays)
         body = Body(jaxpr)
-        misuse.check_order(fn, body, arrays)
+        misuse.check_order(body, arrays)
         with source_info_util.transform_name_stack(misuse.TRANSFORM):
             return results.deliver(_Stabilizer().run(body, arrays), objects)
 

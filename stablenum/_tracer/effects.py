@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from stablenum._jaxpr import source
-from stablenum._jaxpr.nodes import Body, Node
+from stablenum._jaxpr.nodes import CALLS, Body, Node
 from stablenum._mesh import spread_like
 
 SILENT = ("debug_print", "debug_callback", "io_callback", "check", "inspect_sharding", "dce_sink")
@@ -21,7 +21,7 @@ def recordable(body: Body) -> list[Node]:
     """Returns the `io_callback`s whose results the real run keeps on a tape for the replay."""
 
     def fits(node: Node) -> bool:
-        if any(level.name in ("while", "shard_map") for level in node.lineage()):
+        if any(level.name not in (*CALLS, "scan", "cond", "io_callback") for level in node.lineage()):
             return False
         size = sum(var.aval.size * var.aval.dtype.itemsize for var in node.eqn.outvars)
         return 0 < size * math.prod(_trips(node)) <= _MOST_RECORDED_BYTES
@@ -50,7 +50,9 @@ def quiet_branch(node: Node) -> Body | None:
     """If `node` is Equinox's `error_if`, which Diffrax and Lineax use too, returns the branch that passes."""
 
     def raises(body: Body) -> bool:
-        frames = (f for inner in body.nodes if inner.name == "pure_callback" for f in source.own_frames(inner))
+        frames = (
+            f for inner in body.nodes if inner.name == "pure_callback" for f in source.own_frames(inner)
+        )
         return any(source.module_of(frame.file) == "equinox._errors" for frame in frames)
 
     if node.name != "cond":

@@ -115,7 +115,7 @@ class Examination(Walker):
         if node.name in flow.CAN_UNDERFLOW and not flow.keeps_keys(op.eqn):
             self.underflows.append(node)
             own = keys.encode(np.int32(len(self.underflows) - 1))
-        key = flow.inherited(op._replace(backward=False))[0][0] if known else None
+        key = flow.inherited(op._replace(tangents=()))[0][0] if known else None
         return [None if key is None and own is None else _underflow(out, key, own, op.values if own else [])]
 
     def _look_at_result(self, site: Site, node: Node, op: flow.Operation, slot: int) -> None:
@@ -125,7 +125,7 @@ class Examination(Walker):
             keys.by_value(x) if holds_floats(x) and kind != "constant" else None
             for x, kind in zip(op.values, op.constants, strict=True)
         ]
-        key = flow.inherited(op._replace(keys=by_value, backward=False), self.options.coarse)[0][slot]
+        key = flow.inherited(op._replace(keys=by_value, tangents=()), self.options.coarse)[0][slot]
         if site.kind == "constant":
             given = [x for x in self.call_operands if holds_floats(x) and jnp.shape(x) == out.shape]
             self._look(site, out, key, given, summarised=False)

@@ -29,7 +29,7 @@ class Operation(NamedTuple):
     values: list[Any]
     keys: list[Any]  # None for an operand that is not a float.
     outs: list[Any]
-    backward: bool
+    tangents: tuple[int, ...]  # The operands that may be tangents or cotangents. Empty in the forward phase.
     constants: list[str | None]  # The kind of each operand that is a non-finite literal.
 
 
@@ -159,7 +159,7 @@ def _contracted(op: Operation, side: int, shared: Sequence[Sequence[int]]) -> Ke
     key, other = op.keys[side], op.values[1 - side]
     if key is None:  # An integer operand.
         return keys.blank(op.values[side])
-    if not op.backward or any(
+    if 1 - side not in op.tangents or any(
         key.shape[a] != other.shape[b] for a, b in zip(*shared[:: 1 - 2 * side], strict=True)
     ):
         return key

@@ -138,16 +138,30 @@ class Survey(Walker):
             ]
         copies = name in flow.COPIES or not exact or flow.only_writes(op)
         results = []
+        if self.options.fuses and name in ("mul", "square", "integer_pow") and op.outs[0].dtype.itemsize >= 4:
+            op = op._replace(outs=self._twin(op))
         for slot, (out, key) in enumerate(zip(op.outs, inherited, strict=True)):
-            if op.backward and key is not None and name in ("mul", "div", "stablenum_scale"):
-                key = _soften(key, op.values[: 1 if name == "div" else 2])
+            factors = [op.values[i] for i in op.tangents if i == 0 or name != "div"]
+            if factors and key is not None and name in ("mul", "div", "stablenum_scale"):
+                key = _soften(key, factors)
             site = site_of(node, op, slot)
             if site and not exact and not self.options.coarse and key is not None:
                 through = jnp.where(jnp.any(key & FOCUS != 0), len(self.sites), -1)
                 self.state = self.state._replace(blurred=jnp.maximum(self.state.blurred, through))
-            curable = bool(site and op.backward) and repair.curable(node, self.phases, op.values, out)
+            curable = bool(site and self.phases.is_backward(node)) and repair.curable(
+                node, self.phases, op.values, out
+            )
             results.append(self._keys(site, out, key, copies, curable) if holds_floats(out) else None)
         return results
+
+    def _twin(self, op: flow.Operation) -> list[Any]:
+        """Computes a product again, in a form that the compiler cannot tell is the same.
+
+        A product with a second reader is not fused into a multiply-add, and so rounds differently.
+        """
+        first, *rest = op.values
+        one = (self.query.focus >= -1).astype(jax.typeof(first).dtype)
+        return bind(op.eqn, vary([first * one, *rest]))
 
     def sight(self, box: Any, allow_inf: bool) -> jax.Array:
         return _sight(self.seal(box).key, self._focus[0], allow_inf)

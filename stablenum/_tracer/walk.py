@@ -75,10 +75,12 @@ class Options:
     """Attributes:
     coarse: whether to follow whole arrays, which needs no memory for keys.
     raised: whether the step raised by itself, so that its run-time checks must be kept from firing.
+    fuses: whether to leave products free to fuse with sums, as in the real run. It compiles slower.
     """
 
     coarse: bool = False
     raised: bool = False
+    fuses: bool = True
 
 
 class Walker(Evaluator, abc.ABC):
@@ -200,7 +202,7 @@ class Walker(Evaluator, abc.ABC):
             values,
             [box.key if holds_floats(box.value) else None for box in boxes],
             outs,
-            self.phases.is_backward(node),
+            self.phases.tangents(node),
             constants,
         )
         if name in flow.DISCARDS or not any(map(holds_floats, outs)):

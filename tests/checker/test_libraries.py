@@ -15,10 +15,6 @@ from flax.training.train_state import TrainState
 import stablenum as sn
 from tests.support import assert_close, blamed, failure
 
-# These libraries use parts of JAX that its newest release deprecates.
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning:(equinox|diffrax|lineax|numpyro|optimistix|jaxtyping)"
-)
 GOOD, BAD = jnp.ones((2, 3)), jnp.zeros((2, 3))
 
 
@@ -113,12 +109,12 @@ def test_nnx_under_checked_and_diagnose():
 
 def test_an_nnx_step_may_add_variables_and_return_its_model():
     def step(model, x):
-        model.sow(nnx.Intermediate, "seen", x * 2)
+        model.seen = nnx.Intermediate(x * 2)
         return model
 
     model = Net()
     assert sn.guard(step)(model, GOOD) is model
-    assert_close(model.seen.get_value(), (2 * GOOD,))
+    assert_close(model.seen.get_value(), 2 * GOOD)
 
 
 SOURCE = "import jax.numpy as jnp\ndef step(x):\n    return jnp.linalg.cholesky(x)  # guilty\n"

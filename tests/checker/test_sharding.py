@@ -78,9 +78,11 @@ def test_shards_that_loop_for_different_lengths():
     @functools.partial(jax.shard_map, mesh=mesh((2, 2), ("a", "b")), in_specs=P(("a", "b")), out_specs=P())
     def f(x):
         halved = lax.while_loop(lambda c: c[0] > 1, lambda c: c / 2, x)
-        sums = lax.scan(lambda c, y: (c + jnp.log(halved - y), None), 0 * x, jnp.array([0.1, 0.6]))[
-            0
-        ]  # guilty
+
+        def add(total, y):
+            return total + jnp.log(halved - y), None  # guilty
+
+        sums = lax.scan(add, 0 * x, jnp.array([0.1, 0.6]))[0]
         return lax.pmean(sums, ("a", "b"))
 
     origin = blamed(f, jnp.array([1.0, 64.0, 17.0, 4.0]))

@@ -1,0 +1,70 @@
+"""Factorizations at repeated and zero values, against central differences of NumPy in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import stablenum as sn
+from tests.support import all_finite, assert_close
+
+WEIGHTS = np.random.default_rng(0).standard_normal((4, 4))
+
+
+def weigh(x):
+    return (x * WEIGHTS[: x.shape[0], : x.shape[1]]).sum()
+
+
+def eigenspace(xp, a):
+    values, vectors = xp.linalg.eigh((a + a.T) / 2)
+    return weigh(vectors[:, :2] @ vectors[:, :2].T) + (values**2).sum()
+
+
+def polar(xp, a):
+    u, _, vh = xp.linalg.svd(a, full_matrices=False)
+    return weigh(u @ vh)
+
+
+def best_rank_one(xp, a):
+    u, s, vh = xp.linalg.svd(a, full_matrices=False)
+    return weigh(s[0] * u[:, :1] @ vh[:1])
+
+
+def gram(xp, a):
+    r = xp.linalg.qr(a)[1]
+    return weigh(r.T @ r)
+
+
+def first_column(xp, a):
+    q = xp.linalg.qr(a)[0][:, :1]
+    return weigh(q @ q.T)
+
+
+CASES = [
+    (eigenspace, np.diag([1.0, 1.0, 3.0])),
+    (polar, np.eye(3)),
+    (polar, 2 * np.eye(4, 2)),
+    (best_rank_one, np.diag([2.0, 0.0, 0.0])),
+    (best_rank_one, np.diag([2.0, 0.0, 0.0])[:2]),
+    (gram, np.array([[1.0, 2.0, 0.0], [0.0, 1.0, 0.0], [3.0, 1.0, 0.0]])),
+    (first_column, np.array([[1.0, 0.0], [2.0, 0.0], [3.0, 0.0]])),
+]
+
+
+@pytest.mark.parametrize(("loss", "a"), CASES)
+def test_a_loss_that_ignores_the_basis_gets_its_true_gradient(loss, a):
+    steps = 1e-6 * np.eye(a.size).reshape(-1, *a.shape)
+    want = np.reshape([(loss(np, a + h) - loss(np, a - h)) / 2e-6 for h in steps], a.shape)
+    assert not all_finite(jax.jit(jax.grad(lambda a: loss(jnp, a)))(a))
+    assert_close(jax.jit(jax.grad(sn.stabilize(lambda a: loss(jnp, a))))(a), want, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (2, 4, 2), (2, 3)])
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_regular_matrices_keep_jaxs_derivatives(shape, dtype):
+    def factors(a):
+        return jnp.linalg.svd(a, full_matrices=False), jnp.linalg.qr(a)
+
+    a, da = jax.random.normal(jax.random.key(0), (2, *shape), dtype)
+    ours, theirs = jax.jit(lambda: [jax.jvp(f, (a,), (da,)) for f in (sn.stabilize(factors), factors)])()
+    assert_close(ours, theirs, 1e-3, 1e-4)

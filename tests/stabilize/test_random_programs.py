@@ -1,0 +1,25 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import given
+
+import stablenum as sn
+from tests import programs
+from tests.support import assert_close
+
+
+@programs.quick
+@given(programs.stages, programs.stages, programs.inputs)
+def test_values_and_finite_gradients_stay_and_repaired_ones_are_true(first, second, x):
+    def loss(x):
+        return jnp.sum(programs.run(first + second, x) * jnp.arange(16).reshape(4, 4))
+
+    with jax.enable_x64(True):
+        x = x.astype(jnp.float64)
+        value, plain = jax.jit(jax.value_and_grad(loss))(x)
+        same, repaired = jax.jit(jax.value_and_grad(sn.stabilize(loss)))(x)
+        steps = 1e-7 * jnp.eye(16).reshape(16, 4, 4)
+        ahead, behind = jax.jit(jax.vmap(loss))(x + jnp.concatenate([steps, -steps])).reshape(2, 4, 4)
+        assert_close(same, value, 1e-13, 0)
+        assert_close(jnp.where(np.isfinite(plain), plain, repaired), repaired, 1e-10, 1e-12)
+        assert_close(repaired, (ahead - behind) / 2e-7, 1e-4, 1e-4)
