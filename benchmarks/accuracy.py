@@ -197,7 +197,12 @@ def _ulps(got: np.ndarray, want: Sequence[Any], floor: float, info: Any) -> floa
 
 
 def measure(
-    subject: Subject, formulas: Sequence[Formula], dtype: str, points: int, seed: int = 0
+    subject: Subject,
+    formulas: Sequence[Formula],
+    dtype: str,
+    points: int,
+    seed: int = 0,
+    jit: Callable[..., Any] = jax.jit,
 ) -> list[Errors]:
     """Return the worst errors of each of `formulas`, on the same random points."""
     info = jnp.finfo(dtype)
@@ -211,7 +216,7 @@ def measure(
 
         def worst(formula: Formula) -> Errors:
             with jax.enable_x64(dtype == "float64"):
-                both = jax.jit(jax.vmap(jax.value_and_grad(formula, tuple(range(len(operands))))))
+                both = jit(jax.vmap(jax.value_and_grad(formula, tuple(range(len(operands))))))
                 values, gradients = jax.tree.map(lambda x: np.asarray(x, np.float64), both(*operands))
             of_values, of_gradients = [], []
             for k, (value, slopes) in enumerate(truths):

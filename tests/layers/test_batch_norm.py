@@ -61,13 +61,20 @@ def test_sequences_on_every_axis(axis):
     check_sequences(axis)
 
 
-def test_sequences_on_every_axis_with_fast_math():
-    script = (
-        "from tests.layers.test_batch_norm import check_sequences\nfor a in (0, 1, -1): check_sequences(a)"
-    )
+FRESH_PROCESS = """
+import sys
+from tests.layers.test_batch_norm import check_sequences
+
+for axis in (0, 1, -1):
+    check_sequences(axis)
+assert "flax" not in sys.modules
+"""
+
+
+def test_sequences_on_every_axis_with_fast_math_and_without_importing_flax():
     environment = os.environ | {"XLA_FLAGS": "--xla_cpu_enable_fast_math=true", "JAX_PLATFORMS": "cpu"}
     root = pathlib.Path(__file__).parents[2]
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=root, env=environment)
+    subprocess.run([sys.executable, "-c", FRESH_PROCESS], check=True, cwd=root, env=environment)
 
 
 def test_a_large_mean_an_outlier_and_squares_that_sum_past_the_range():

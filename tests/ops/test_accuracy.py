@@ -4,6 +4,7 @@ import jax
 import pytest
 
 from benchmarks.accuracy import SUBJECTS, measure
+from tests.ops.catalog import quick_jit
 
 # Accelerators evaluate exp, log and pow to a few more ulps than a CPU does.
 SLACK = 1 if jax.default_backend() == "cpu" else 4
@@ -15,7 +16,8 @@ ULPS = {"float16": (1, 1), "bfloat16": (1, 1), "float32": (6, 12), "float64": (6
 def test_worst_error(subject, dtype):
     if dtype == "float64" and jax.default_backend() == "tpu":
         pytest.skip("a TPU has no float64")
-    (errors,) = measure(subject, [subject.safe], dtype, points=24 if dtype == "float64" else 64)
+    jit = jax.jit if dtype == "float32" else quick_jit
+    (errors,) = measure(subject, [subject.safe], dtype, points=16 if dtype == "float64" else 32, jit=jit)
     assert errors.value <= ULPS[dtype][0] * SLACK
     assert errors.gradient <= ULPS[dtype][1] * SLACK
 

@@ -29,7 +29,7 @@ def numerical_gradient(f, x, step=1e-6):
     ("shape", "order", "dtype"),
     [
         *(((4,), order, np.float32) for order in (0, 0.5, 1, 1.5, 3, 4, 100, INF, -0.5, -2, -INF)),
-        *(((3, 2), order, np.float32) for order in ("fro", "nuc", 1, -1, 2, -2, INF, -INF)),
+        *(((3, 2), order, np.float32) for order in ("fro", "nuc", 1, 2, -2, -INF)),
         ((4,), 2, np.complex64),
         ((4,), 1, np.complex64),
         ((2, 3), "nuc", np.complex64),

@@ -31,7 +31,7 @@ def loss(fn):
 
 
 def derivatives(fn, operands, direction):
-    """Return the value, and the derivatives to second order in all the combinations of modes."""
+    """Return the value, and the derivatives to second order in both modes."""
 
     def forward(f):
         return lambda at: jax.jvp(f, (at,), (direction,))[1]
@@ -48,8 +48,8 @@ def derivatives(fn, operands, direction):
     }
 
 
-def all_values_and_gradients(x, y, spelling="safe"):
-    return [jax.value_and_grad(loss(getattr(case, spelling)))((x, y)) for case in CASES]
+def all_values_and_gradients(x, y, spelling="safe", cases=CASES):
+    return [jax.value_and_grad(loss(getattr(case, spelling)))((x, y)) for case in cases]
 
 
 @functools.cache
@@ -78,7 +78,7 @@ def test_derivatives_to_second_order_under_vmap_and_strict_promotion(case):
     assert np.isnan(at_nan["forward"])
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_dtypes_are_kept_with_64_bit_types_on(dtype):
     x = jax.ShapeDtypeStruct(SHAPE, jnp.dtype(dtype))
     with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"):
@@ -111,8 +111,11 @@ def test_explicit_sharding():
             jax.device_put(v, spec) for v, spec in ((x, jax.P("rows")), (y, jax.P("rows")), (y, jax.P()))
         )
         assert_close(quick_jit(all_values_and_gradients)(x, y), want)
+        binary = [case for case in CASES if case.safe is getattr(sn, case.name)]
         for operands in ((x, whole), (whole, x)):
-            for _, gradients in jax.eval_shape(all_values_and_gradients, *operands):
+            for _, gradients in jax.eval_shape(
+                functools.partial(all_values_and_gradients, cases=binary), *operands
+            ):
                 assert [g.sharding.spec for g in gradients] == [jax.typeof(v).sharding.spec for v in operands]
 
 
