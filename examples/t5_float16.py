@@ -3,7 +3,7 @@
 T5 was trained in bfloat16, and its residual stream grows past float16's limit. This is its encoder in
 Flax, with weights from Hugging Face (about 300 MB). It needs three more packages:
 
-    pip install huggingface_hub safetensors tokenizers
+    pip install huggingface_hub safetensors sentencepiece
 """
 
 import json
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+from sentencepiece import SentencePieceProcessor
 
 import stablenum as sn
 
@@ -83,12 +83,12 @@ def load(name):
             **{n: {"kernel": stored[f"{attention}.SelfAttention.{n}.weight"].T} for n in "qkvo"},
             **{n: {"kernel": stored[f"{mlp}.DenseReluDense.{n}.weight"].T} for n in ("wi_0", "wi_1", "wo")},
         }
-    return config, {"params": params}, Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    return config, {"params": params}, SentencePieceProcessor(hf_hub_download(name, "spiece.model"))
 
 
 def main():
     config, variables, tokenizer = load(MODEL)
-    tokens = np.array(tokenizer.encode(TEXT).ids)
+    tokens = np.array(tokenizer.encode(TEXT, add_eos=True))
     for dtype in ("float32", "bfloat16", "float16"):
         try:
             out = sn.guard(jax.jit(Encoder(config, dtype).apply))(variables, tokens)

@@ -37,7 +37,8 @@ def mark(kind: Kind, name: str, arrays: Sequence[Any]) -> list[Any]:
 def watch(tree: Any, name: str) -> Any:
     """Returns `tree`, and has `guard`, `checked` and `diagnose` check it like an output.
 
-    Anywhere else it does nothing and costs nothing.
+    Anywhere else it does nothing and costs nothing. Use what it returns: when JAX differentiates a `scan`, it
+    drops code whose result is unused, and the watch with it.
 
     Args:
       tree: any pytree. Its float and complex arrays are checked.

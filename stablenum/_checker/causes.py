@@ -39,6 +39,10 @@ class Facts:
         return any(name in self.functions for name in names)
 
     @property
+    def in_optimizer(self) -> bool:
+        return any(name.startswith("scale_by_") for name in self.functions)
+
+    @property
     def what(self) -> str:
         return "NaN" if self.value != self.value else "infinity"
 
@@ -228,7 +232,7 @@ def _overflow(facts: Facts) -> Explanation | None:
         return Explanation(f"{name} overflow in the derivative of {function} {where}", hint, details)
     if facts.inside("norm", "vector_norm") and not facts.backward:
         hint = _use("safe_norm")
-    elif facts.inside("update_moment_per_elem_norm", "abs_sq", "update_moment"):
+    elif facts.in_optimizer:
         hint = "a gradient is huge: put sn.safe_clip_by_global_norm before the optimizer, or wrap it in sn.skip_nonfinite"
     elif facts.primitive in ("exp", "expm1", "exp2"):
         hint = (
@@ -248,7 +252,7 @@ def _derivative(facts: Facts) -> Explanation | None:
         function, where, _, replacement = _FUNCTIONS[facts.primal]
         return Explanation(f"derivative of {function} {where}", _replacement(facts, replacement))
     inner = _arithmetic(facts) or _unknown(facts)
-    name = next(iter(facts.functions), facts.primal)
+    name = next(iter(facts.functions), None)
     cause = f"{inner.cause} in the derivative of {name}" if name else f"{inner.cause} in a derivative rule"
     return Explanation(cause, "guard the operand before the operation, as well as the result after it")
 
@@ -258,7 +262,7 @@ def _arithmetic(facts: Facts) -> Explanation | None:
     masked = "select with jnp.where instead of computing with the infinity"
     if name in ("div", "rem") and operands[1] == 0:
         cause = "0/0" if operands[0] == 0 else "division by zero"
-        if facts.inside("scale_by_adam", "scale_by_rms", "scale_by_rss"):
+        if facts.in_optimizer:
             return Explanation(
                 cause, "the optimizer's eps is 0 in this dtype: raise it, or keep the state in float32"
             )

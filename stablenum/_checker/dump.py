@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib
 import itertools
 import json
 import os
 import pathlib
 import secrets
 import shutil
+import warnings
 import zlib
 from typing import Any
 
@@ -66,10 +68,11 @@ class Dump:
         return self._inputs
 
 
-def _checkpointer() -> Any:
-    import orbax.checkpoint  # It takes seconds to import, and most runs never dump.
-
-    return orbax.checkpoint.PyTreeCheckpointer()
+def _orbax() -> Any:
+    """Imports Orbax on first use: that takes seconds, and most runs never dump."""
+    with warnings.catch_warnings():  # Its deprecations must not cost the dump where warnings are errors.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return importlib.import_module("orbax.checkpoint")
 
 
 def _as_tree(arguments: _calls.Arguments) -> dict[str, Any]:
@@ -145,7 +148,7 @@ def write_dump(parent: pathlib.Path, report: Report, inputs: Any) -> pathlib.Pat
     try:
         _everywhere(lambda: staging.mkdir(parents=True, exist_ok=True))
         if stored:
-            with _checkpointer() as checkpointer:
+            with _orbax().PyTreeCheckpointer() as checkpointer:
                 checkpointer.save(staging / _ARRAYS, stored)
         number = _everywhere(lambda: _publish(staging, report, manifest) if leads else 0)
     except BaseException:
@@ -211,13 +214,11 @@ def _read_manifest(folder: pathlib.Path) -> dict[str, Any]:
 
 
 def _read_arrays(folder: pathlib.Path) -> dict[str, np.ndarray]:
-    import orbax.checkpoint
-
     if not folder.exists():
         return {}
-    with _checkpointer() as checkpointer:
+    with _orbax().PyTreeCheckpointer() as checkpointer:
         # Host arrays know nothing of the devices that wrote them.
-        on_host = orbax.checkpoint.RestoreArgs(restore_type=np.ndarray)
+        on_host = _orbax().RestoreArgs(restore_type=np.ndarray)
         keys = checkpointer.metadata(folder).item_metadata.tree
         return checkpointer.restore(folder, restore_args=dict.fromkeys(keys, on_host))
 

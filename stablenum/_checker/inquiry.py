@@ -105,8 +105,8 @@ class _Inquiry:
             self.pace = 0
             self.overview = self._survey(-1)
 
-    def _survey(self, focus: Any, *, census: bool = False, blame: Any = keys.FAULT) -> Evidence:
-        query = Query(np.int32(focus), np.int32(0 if census else self.pace), blame)
+    def _survey(self, focus: Any, *, census: bool = False, **changes: Any) -> Evidence:
+        query = Query(np.int32(focus), np.int32(0 if census else self.pace), **changes)
         return jax.device_get(self.compiled.survey(query, self.arrays, self.tapes, census or self.census))
 
     def _reached(self) -> dict[int, Evidence]:
@@ -186,7 +186,11 @@ class _Inquiry:
         first = next(iter(runs.values()), self.overview)
         became_nan = runs and first.seen().key >= keys.NAN
         turned = self._turned(next(iter(runs)), list(runs)) if became_nan else None
-        curable = not any(run.seen().hard for run in (self.overview, *runs.values()))
+        curable = (
+            runs
+            and not self.overview.seen().hard
+            and not self._survey(-1, ranking=keys.BY_REPAIR).seen().hard
+        )
         reached = self._describe(list(runs.values()), not self.pace, turned=turned, curable=curable)
         if missed or extra:
             self.notes.append(_mismatch(missed, extra, bool(reached)))

@@ -56,6 +56,7 @@ def describe(finding: Finding, phases: Phases) -> Origin:
     index, shard = _position(site, int(record.element), finding.sharding)
     is_input = site.kind in ("argument", "closure")
     backward = phases.is_backward(node) and not is_input
+    primal = phases.primal(node) if node and backward else None
     facts = causes.Facts(
         kind=site.kind,
         primitive=None if is_input or node is None else node.name,
@@ -63,9 +64,9 @@ def describe(finding: Finding, phases: Phases) -> Origin:
         value=value,
         operands=tuple(operands),
         params=node and node.eqn.params,
-        functions=tuple(part.lstrip("_") for frame in library for part in _owners(frame)),
+        functions=tuple(filter(None, [*map(_owner, library), primal])),
         backward=backward,
-        primal=phases.primal(node) if node and backward else None,
+        primal=primal,
         peak=float(record.peak) if reading.measured else None,
         argument=finding.argument,
         sizes=_indexed_sizes(node),
@@ -82,7 +83,7 @@ def describe(finding: Finding, phases: Phases) -> Origin:
         details["Underflow"] = (
             f"{lost.name} fell below the range of {lost.eqn.outvars[0].aval.dtype}{_at(lost)}"  # type: ignore[attr-defined]
         )
-    if finding.turned:
+    if finding.turned and value == value:
         details["Spread"] = "became NaN" + _at(finding.turned.node)
     return Origin(
         file=user and user.file,
@@ -158,10 +159,10 @@ def _at(node: Node | None) -> str:
     return (f" in {scope}" if scope else "") + line
 
 
-def _owners(frame: Frame) -> list[str]:
+def _owner(frame: Frame) -> str:
     """Returns the function's name, or for a nested function the name of the one around it."""
-    outer = frame.function.partition(".<locals>")[0]
-    return [outer.removesuffix("_jvp").rpartition(".")[2]] if not outer.startswith("<") else []
+    name = frame.function.partition(".<locals>")[0].rpartition(".")[2]
+    return "" if name.startswith(("<", "__")) else name.removesuffix("_jvp").lstrip("_")
 
 
 def _via(library: Sequence[Frame]) -> tuple[str, ...]:

@@ -55,7 +55,7 @@ class Runner:
         self._untraceable: dict[Any, str] = {}
         self._programs: dict[Any, Program] = {}
         self._investigators: dict[Program, Investigator] = {}
-        self._compiled = jax.jit(self._checked_step, static_argnums=(0, 1))
+        self.compiled = jax.jit(self._checked_step, static_argnums=(0, 1))
 
     def _program(self, layout: _calls.Layout, arrays: list[Any]) -> Program:
         traced = self.planner.trace(layout, arrays)
@@ -82,7 +82,7 @@ class Runner:
             reason = f"an argument is neither an array nor hashable ({error})"
         if reason is None:
             try:
-                call.program, call.flag, call.outs, call.extras = self._compiled(
+                call.program, call.flag, call.outs, call.extras = self.compiled(
                     call.layout, self.intended, *call.arrays
                 )
             except Untraceable as error:

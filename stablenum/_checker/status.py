@@ -24,7 +24,7 @@ from stablenum._tracer.survey import Query
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_Located = tuple[Evidence, Record]
+_Located = tuple[Evidence, Record, Any]  # The last tells whether `stabilize` would leave a fault.
 
 
 @functools.partial(
@@ -71,12 +71,12 @@ class Status:
     def _origin(self) -> tuple[Origin | None, list[str]]:
         if self._replay is None or self._evidence is None:
             return None, ["For the origin, pass locate=True or give this step's inputs to sn.diagnose."]
-        evidence, record = self._evidence
+        evidence, record, hard = self._evidence
         seen = evidence.seen()
-        if seen.element:
-            origin = self._replay.describe(evidence.log.site, record, curable=not seen.hard)
+        if seen.element and evidence.log.site >= 0:
+            origin = self._replay.describe(evidence.log.site, record, curable=not (hard or seen.hard))
             return origin, self._replay.caveats(evidence)
-        if seen.key:
+        if seen.key and not seen.key & keys.COMPUTED:
             return None, [
                 "The infinity is a copy of a constant or an argument. If it is meant, pass allow_inf."
             ]
@@ -146,22 +146,27 @@ def _failures(program: Program, outs: list[Any], marked: jax.Array) -> jax.Array
 
 
 def _locate(replay: Replay, ok: jax.Array, arrays: list[Any], tapes: Any) -> _Located:
-    """After a failure, surveys twice, for the site and then its element, and examines that."""
+    """After a failure, surveys for what `stabilize` would leave, for the site and for its element."""
     survey = jax.jit(replay.survey)
-    start = vary(Query(*map(jnp.asarray, Query())))
+    start = vary(jax.tree.map(jnp.asarray, Query(ranking=keys.BY_REPAIR)))
 
     def blank(shapes: Any) -> Any:
         return vary(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
 
-    def next_run(_: Any, carry: tuple[Query, Evidence]) -> tuple[Query, Evidence]:
-        query, evidence = carry[0], survey(carry[0], arrays, tapes)
-        first = jnp.where(evidence.seen().later > 0, keys.decode(evidence.seen().later), -1)
-        return vary((query._replace(focus=jnp.where(query.focus < 0, first, query.focus)), evidence))
+    def next_run(number: Any, carry: tuple[Query, Evidence, Any]) -> tuple[Query, Evidence, Any]:
+        query, _, hard = carry
+        evidence = survey(query, arrays, tapes)
+        seen = evidence.seen()
+        focus = jnp.where((number == 1) & (seen.later > 0), keys.decode(seen.later), -1)
+        return vary((jax.tree.map(jnp.asarray, Query(focus)), evidence, hard | seen.hard))
 
     @jax.jit
     def run() -> _Located:
-        _, evidence = lax.fori_loop(0, 2, next_run, (start, blank(survey.eval_shape(start, arrays, tapes))))
-        return vary((evidence, replay.examine(frozenset(replay.sites), evidence.target(), arrays, tapes)))
+        empty = blank(survey.eval_shape(start, arrays, tapes))
+        _, evidence, hard = lax.fori_loop(0, 3, next_run, (start, empty, vary(jnp.uint32(0))))
+        return vary(
+            (evidence, replay.examine(frozenset(replay.sites), evidence.target(), arrays, tapes), hard)
+        )
 
     # The step's collectives need every shard, so all run the tracer if any failed.
     failed = largest((~ok).astype(jnp.int32), manual_axes()) > 0

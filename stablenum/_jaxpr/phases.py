@@ -13,11 +13,11 @@ from jax.extend import core
 
 from stablenum._jaxpr import source
 from stablenum._jaxpr.nodes import Body, Node
+from stablenum._jaxpr.primitives import names
 
 # `jax.numpy` wraps these one to one, so what shares their traceback is their derivative.
-_SINGLE = frozenset(
-    "sqrt rsqrt cbrt pow integer_pow log log1p asin acos acosh atanh atan2 abs div tan erf_inv".split()
-)
+_SINGLE = names("sqrt rsqrt cbrt pow integer_pow log log1p asin acos acosh atanh atan2 div tan erf_inv")
+_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _PREPARATION = ("convert_element_type", "broadcast_in_dim", "pvary")
 
 
@@ -87,9 +87,11 @@ class Phases:
                 known.update(map(id, node.eqn.outvars))
 
     def primal(self, node: Node) -> str | None:
-        """Names the primitive whose derivative a backward node is part of, if that is known."""
+        """Names the primitive or function whose derivative a backward node is part of, if that is known."""
         for level in node.lineage():
             primal = self._primals.get(self._places[level].anchor)
+            if primal is not None and primal.name in _CUSTOM:
+                return primal.bodies[0].jaxpr.debug_info.func_name.lstrip("_")
             if primal is not None and not primal.bodies:
                 return primal.name
             if not self._places[level].in_rule and level is not node:
@@ -130,7 +132,9 @@ class Phases:
             if head is None or head.eqn.source_info.traceback is not traceback or head.name in _PREPARATION:
                 head = node
             identity = id(traceback), node.name
-            if direction == "recomputed":
+            if custom := next((n for n in node.lineage() if n is not node and n.name in _CUSTOM), None):
+                backward = custom in self._backward  # What is inside is never differentiated.
+            elif direction == "recomputed":
                 backward = identity not in self._forward
             elif direction == "differentiated":
                 follows = head is not node

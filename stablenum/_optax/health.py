@@ -26,7 +26,7 @@ class HealthState(NamedTuple):
     """
 
     records: dict[str, dict[str, jax.Array]]
-    leaves: dict[str, dict[str, jax.Array]]
+    leaves: Any
 
 
 def _paths(tree: Any) -> dict[str, Any]:
@@ -68,9 +68,9 @@ def record_health(name: str) -> optax.GradientTransformationExtraArgs:
 
     def init(params: Any) -> HealthState:
         counters = {"steps": 0, "first_bad_step": -1, "first_bad_leaf": -1}
-        # `optax.tree_map_params` passes a placeholder with no leaves, and then maps over all that the
-        # state holds in its place. Nothing here has a parameter's shape, so it must not appear.
-        leaves = {path: _blank() for path in _paths(params)}
+        # `optax.tree_map_params` passes a placeholder with no leaves, and takes the resulting state for a
+        # prefix of the real one. Nothing here has a parameter's shape, so one leaf must stand for it all.
+        leaves = {path: _blank() for path in _paths(params)} or _blank()["norm"]
         return HealthState({name: {key: jnp.full((), x, jnp.int32) for key, x in counters.items()}}, leaves)
 
     def update(updates: Any, state: HealthState, params: Any = None, **extra_args: Any) -> Any:
@@ -86,7 +86,7 @@ def record_health(name: str) -> optax.GradientTransformationExtraArgs:
             "first_bad_step": jnp.where(first, old["steps"], old["first_bad_step"]),
             "first_bad_leaf": jnp.where(first, jnp.argmax(bad).astype(jnp.int32), old["first_bad_leaf"]),
         }
-        return updates, HealthState({name: counters}, leaves)
+        return updates, HealthState({name: counters}, leaves or state.leaves)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -116,9 +116,8 @@ def _metrics(state: Any) -> tuple[str, dict[str, jax.Array]]:
         return name, {key: _unwrapped(x) for key, x in state._asdict().items() if key != "inner_state"}
     ((name, counters),) = state.records.items()
     metrics = {key: _unwrapped(x) for key, x in counters.items()}
-    leaves = [
-        (path, {key: _unwrapped(x) for key, x in state.leaves[path].items()}) for path in sorted(state.leaves)
-    ]
+    paths = state.leaves if isinstance(state.leaves, dict) else {}
+    leaves = [(path, {key: _unwrapped(x) for key, x in state.leaves[path].items()}) for path in sorted(paths)]
     if leaves:
         metrics["norm"] = _float32(jnp.multiply(*scaled_norm([leaf["norm"] for _, leaf in leaves])))
         metrics["max_abs"] = jnp.stack([leaf["max_abs"] for _, leaf in leaves]).max(0)

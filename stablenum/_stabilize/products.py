@@ -64,7 +64,18 @@ def _scale(t: Any, c: Any, *, divide: bool, zeros: Zeros) -> jax.Array:
 def _scale_jvp(primals: Any, tangents: Any, *, divide: bool, zeros: Zeros) -> Any:
     (t, c), (dt, dc) = primals, tangents
     out = scale_p.bind(t, c, divide=divide, zeros=zeros)
-    terms = [] if _is_zero(dt) else [scale(dt, c, out, divide=divide, zeros=(True, zeros[1]))]
+    terms = []
+    if not _is_zero(dt):  # Where a zero absorbed a singular coefficient, the slope is singular too.
+        singular = (widen(t) == 0) & ~jnp.isfinite(1 / widen(c) if divide else widen(c))
+        terms.append(
+            scale(
+                dt,
+                lax.select(singular, jnp.full_like(c, jnp.inf if divide else 0), c),
+                out,
+                divide=divide,
+                zeros=(True, zeros[1]),
+            )
+        )
     if not _is_zero(dc):
         slope = -scale(out, c, out, divide=True) if divide else t
         terms.append(scale(dc, slope, out, zeros=(True, zeros[0])))

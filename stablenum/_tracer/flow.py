@@ -20,7 +20,7 @@ from stablenum._jaxpr.evaluate import bind
 from stablenum._jaxpr.primitives import MOVES, names
 from stablenum._mesh import largest, manual_axes, spread_like, vary
 from stablenum._tracer import keys
-from stablenum._tracer.keys import NONE, Key
+from stablenum._tracer.keys import NONE, Key, Ranking
 from stablenum._tree import is_inexact
 
 
@@ -31,6 +31,7 @@ class Operation(NamedTuple):
     outs: list[Any]
     tangents: tuple[int, ...]  # The operands that may be tangents or cotangents. Empty in the forward phase.
     constants: list[str | None]  # The kind of each operand that is a non-finite literal.
+    ranking: Ranking = Ranking()
 
 
 Rule = Callable[[Operation], list[Any]]
@@ -164,7 +165,7 @@ def _contracted(op: Operation, side: int, shared: Sequence[Sequence[int]]) -> Ke
     ):
         return key
     live = _onto((widen(other) != 0).astype(jnp.uint32), shared[1 - side], key, shared[side])
-    return keys.soften(key, live == 0)
+    return keys.soften(key, live == 0, op.ranking)
 
 
 def _dot(op: Operation) -> list[Any]:

@@ -17,7 +17,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +68,18 @@ def inherits(out: Any, key: Key) -> jax.Array:
     return key > jnp.where(jnp.isnan(widen(out)), FAULT - 1, NONE)
 
 
-def pass_on(out: Any, key: Key | None, own: Any, copies: Any) -> Key:
+class Ranking(NamedTuple):
+    """The bits that a NaN gains, and those that a value keeps once `stabilize` would remove it."""
+
+    nan: Any = NAN | COMPUTED
+    soft: Any = ~HARD
+
+
+# Ranks by HARD alone, so that no fault that `stabilize` would leave can hide behind one that it removes.
+BY_REPAIR = Ranking(COMPUTED, FAULT | COMPUTED | np.uint32(2))
+
+
+def pass_on(out: Any, key: Key | None, own: Any, copies: Any, ranking: Ranking) -> Key:
     """Returns the keys of `out`, from those of its operands or else the operation's `own`.
 
     `copies` tells where the operation only passes a value on, so that an intended infinity stays so.
@@ -77,11 +88,11 @@ def pass_on(out: Any, key: Key | None, own: Any, copies: Any) -> Key:
     key = own if key is None else jnp.where(inherits(out, key), key, own)
     if copies is not True:
         key |= COMPUTED if copies is False else jnp.where(copies, NONE, COMPUTED)
-    return jnp.where(jnp.isfinite(x), NONE, jnp.where(jnp.isnan(x), key | (NAN | COMPUTED), key))
+    return jnp.where(jnp.isfinite(x), NONE, jnp.where(jnp.isnan(x), key | ranking.nan, key))
 
 
-def soften(key: Any, where: Any) -> Key:
-    return key if where is False else jnp.where(where, key & ~HARD, key)
+def soften(key: Any, where: Any, ranking: Ranking) -> Key:
+    return jnp.where(where, key & ranking.soft, key)
 
 
 def elements(like: Any) -> jax.Array:

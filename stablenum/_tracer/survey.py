@@ -21,9 +21,10 @@ from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.phases import Phases
 from stablenum._mesh import largest, manual_axes, spread_like, vary
 from stablenum._tracer import flow, keys, repair
-from stablenum._tracer.keys import COMPUTED, FAULT, FOCUS, HARD, NONE, Key
+from stablenum._tracer.keys import COMPUTED, FAULT, FOCUS, HARD, NONE, Key, Ranking
 from stablenum._tracer.walk import Options, Shadowed, Site, Walker, holds_floats, indices, loop_depth, site_of
 
+_FLAGS = {"written": NONE, "argument": FAULT, "closure": FAULT}
 _KEEPS_PREDICATE = ("broadcast_in_dim", "reshape", "squeeze")
 
 
@@ -38,6 +39,7 @@ class Query(NamedTuple):
     focus: Any = np.int32(-1)
     pace: Any = np.int32(1)
     blame: Any = FAULT
+    ranking: Ranking = Ranking()
 
 
 class Sighting(NamedTuple):
@@ -89,29 +91,22 @@ class Survey(Walker):
         self._settled = 0
         self._unread: set[Any] = set()
         self._clock_runs = False  # Until a loop starts, times are constants, which compile to less.
-        self._focus = keys.encode(query.focus), query.blame | FOCUS
+        self._focus = keys.encode(query.focus)
 
     def _keys(
         self, site: Site | None, out: Any, key: Key | None, copies: Any, curable: Any = False
     ) -> Key | None:
         """Passes `key` on to `out`, and blames `site` for each non-finite element that it does not explain."""
         if site is None:
-            return None if key is None else self._coarsen(out, _pass_on(out, key, copies))
+            return None if key is None else self._coarsen(out, _pass_on(out, key, self.query.ranking, copies))
         time = np.int32(len(self.sites))
         self.sites.append(site)
         own = keys.encode(jnp.minimum(self.state.clock + time, keys.LAST) if self._clock_runs else time)
-        flags = (
-            NONE
-            if site.kind == "written"
-            else FAULT
-            if site.kind in ("argument", "closure")
-            else FAULT | COMPUTED
-        )
+        flags = int(_FLAGS.get(site.kind, FAULT | COMPUTED))
+        always, where = (copies, None) if isinstance(copies, bool) else (False, copies)
+        curable = None if curable is False else curable
         return self._coarsen(
-            out,
-            _claim(
-                out, key, own, *self._focus, _traced(curable), _traced(copies), int(flags), copies is True
-            ),
+            out, _claim(out, key, own, self._focus, self.query, curable, where, flags, always)
         )
 
     def _coarsen(self, value: Any, key: Key) -> Key:
@@ -128,7 +123,7 @@ class Survey(Walker):
             return [_predicate_key(node, boxes, out) for out in op.outs]
         if flow.keeps_keys(op.eqn):
             return [op.keys[0]]
-        inherited, exact = flow.inherited(op, self.options.coarse)
+        inherited, exact = flow.inherited(op._replace(ranking=self.query.ranking), self.options.coarse)
         if name == "select_n" and boxes[0].key is not None:
             # `where(isnan(x), nan, y)` passes on the fault of `x`. Only a healthy test makes a new one.
             tested = jnp.where(boxes[0].key >= FAULT, boxes[0].key | COMPUTED, NONE)
@@ -143,7 +138,7 @@ class Survey(Walker):
         for slot, (out, key) in enumerate(zip(op.outs, inherited, strict=True)):
             factors = [op.values[i] for i in op.tangents if i == 0 or name != "div"]
             if factors and key is not None and name in ("mul", "div", "stablenum_scale"):
-                key = _soften(key, factors)
+                key = _soften(key, factors, self.query.ranking)
             site = site_of(node, op, slot)
             if site and not exact and not self.options.coarse and key is not None:
                 through = jnp.where(jnp.any(key & FOCUS != 0), len(self.sites), -1)
@@ -164,7 +159,7 @@ class Survey(Walker):
         return bind(op.eqn, vary([first * one, *rest]))
 
     def sight(self, box: Any, allow_inf: bool) -> jax.Array:
-        return _sight(self.seal(box).key, self._focus[0], allow_inf)
+        return _sight(self.seal(box).key, self._focus, allow_inf)
 
     def check(self, name: str | None, boxes: Sequence[Any], when: Any = True) -> None:
         if name in self.marks and (
@@ -178,7 +173,7 @@ class Survey(Walker):
     def drop(self, boxes: Sequence[Any]) -> None:
         if self.census:
             found = [
-                _later(box.key, self._focus[0])
+                _later(box.key, self._focus)
                 for box in boxes
                 if box.key is not None and holds_floats(box.value)
             ]
@@ -238,16 +233,12 @@ def _predicate_key(node: Node, boxes: list[Shadowed], out: Any) -> Key | None:
     return bind(node.eqn, known)[0] if node.name in _KEEPS_PREDICATE else None
 
 
-def _traced(flag: Any) -> Any:
-    return None if flag is False else flag
-
-
 # These are jitted so that JAX traces and lowers each once per shape, not once per equation.
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _pass_on(out: Any, key: Key, copies: bool) -> Key:
-    return keys.pass_on(out, key, NONE, copies)
+@functools.partial(jax.jit, static_argnums=3)
+def _pass_on(out: Any, key: Key, ranking: Ranking, copies: bool) -> Key:
+    return keys.pass_on(out, key, NONE, copies, ranking)
 
 
 @functools.partial(jax.jit, static_argnums=(7, 8))
@@ -256,21 +247,21 @@ def _claim(
     key: Key | None,
     time: Any,
     focus: Any,
-    stamp: Any,
+    query: Query,
     curable: Any,
     copies: Any,
     flags: int,
     always: bool,
 ) -> Key:
-    stamp = stamp & np.uint32(flags | FOCUS | keys.NAN) | np.uint32(flags & COMPUTED | HARD)
+    stamp = query.blame & np.uint32(flags | keys.NAN) | np.uint32(flags & COMPUTED | FOCUS | HARD)
     own = jnp.where(time == focus, keys.encode(keys.elements(out)) | stamp, time | np.uint32(flags | HARD))
-    own = keys.soften(own, False if curable is None else curable)
-    return keys.pass_on(out, key, own, always or (False if copies is None else copies))
+    own = own if curable is None else keys.soften(own, curable, query.ranking)
+    return keys.pass_on(out, key, own, always if copies is None else copies, query.ranking)
 
 
 @jax.jit
-def _soften(key: Key, factors: list[Any]) -> Key:
-    return keys.soften(key, repair.any_zero(factors))
+def _soften(key: Key, factors: list[Any], ranking: Ranking) -> Key:
+    return keys.soften(key, repair.any_zero(factors), ranking)
 
 
 def _after_focus(key: Key, focus: Any, alarm: Any) -> Key:

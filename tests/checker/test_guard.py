@@ -209,11 +209,11 @@ def test_side_effects_happen_once_and_the_replay_sees_their_results(capsys):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint])
-def test_a_watch_survives_grad_and_scan_even_if_its_result_is_unused(wrap):
+def test_a_watch_survives_grad_and_scan(wrap):
     def loss(w, xs):
         def body(total, x):
-            sn.watch({"root": jnp.sqrt(w * x)}, "hidden")  # guilty
-            return total + w * x, None
+            root = sn.watch({"root": jnp.sqrt(w * x)}, "hidden")["root"]
+            return total + w * x * (root != 7), None
 
         return jax.lax.scan(wrap(body), 0.0, xs)[0]
 
@@ -222,6 +222,14 @@ def test_a_watch_survives_grad_and_scan_even_if_its_result_is_unused(wrap):
     report = failure(step, 1.0, BAD).report
     assert (report.outputs, report.origin.iteration) == (("watch/hidden/root",), (1,))
     assert sn.guard(step, ignore="hidden")(1.0, BAD) == -3
+
+
+def test_a_watch_whose_result_is_unused():
+    def loss(x):
+        sn.watch(jnp.log(x), "logs")
+        return x.sum()
+
+    assert failure(jax.grad(jax.jit(loss)), BAD).report.outputs == ("watch/logs",)
 
 
 def test_chex_assertions_fire_as_under_chexify():

@@ -1,0 +1,48 @@
+"""Measures stablenum beside its peers: python -m benchmarks [--write] [section ...]"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import pathlib
+import platform
+import re
+
+import jax
+
+from benchmarks import failing, healthy
+
+SECTIONS = {
+    section.__name__: section
+    for section in (healthy.steps, healthy.functions, healthy.host, failing.failures)
+}
+PAGE = pathlib.Path(__file__).parent.parent / "docs" / "performance.md"
+
+
+def hardware() -> str:
+    if jax.default_backend() != "cpu":
+        return jax.devices()[0].device_kind
+    info = pathlib.Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{os.cpu_count()} cores of {name[1] if name else platform.machine()}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="section", help=", ".join(SECTIONS))
+    parser.add_argument("--write", action="store_true", help="put the tables in docs/performance.md")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"unknown section {unknown.pop()!r}: choose from {', '.join(SECTIONS)}")
+    for name in options.sections or SECTIONS:
+        head, *rows = SECTIONS[name]()
+        table = "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
+        text = f"{SECTIONS[name].__doc__}. JAX {jax.__version__}, {hardware()}.\n\n{table}\n"
+        print(text, flush=True)
+        if options.write:
+            before, start, rest = PAGE.read_text().partition(f"<!-- {name} -->\n")
+            PAGE.write_text(f"{before}{start}{text}\n{rest[rest.index('<!-- end -->') :]}")
+
+
+if __name__ == "__main__":
+    main()

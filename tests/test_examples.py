@@ -1,0 +1,57 @@
+import numpy as np
+
+from examples import corrupt_batches, digits, last_batch, relative_error, sequence_batch_norm, zero_weights
+from tests.support import ROOT, all_finite, assert_close
+
+
+def test_every_example_that_needs_no_download_is_run_here():
+    names = {path.stem for path in (ROOT / "examples").glob("*.py")}
+    assert names - set(globals()) == {"t5_float16"}
+
+
+def test_digits(capsys):
+    assert digits.main() >= 0.95
+    printed = capsys.readouterr().out
+    assert "return (images - mean) / spread" in printed and "Fix: use sn.safe_divide" in printed
+
+
+def test_sequence_batch_norm():
+    for report, plain_loss, loss, gradient in sequence_batch_norm.main():
+        assert (report.origin.phase, report.outputs) == ("backward", ("out",))
+        # The loss is quadratic in the scale, which is 1.
+        assert_close((loss, gradient[0]), (plain_loss, 2 * plain_loss), 1e-4)
+
+
+def test_zero_weights():
+    report, some_padding, only_padding, no_padding = zero_weights.main()
+    assert report.origin.cause == "log of 0" and only_padding == 0
+    assert_close(some_padding, no_padding)
+
+
+def test_relative_error():
+    (plain, error), *cured = relative_error.main()
+    assert error.step == len(plain) > 100
+    assert (error.report.origin.cause, error.report.origin.phase) == ("derivative of sqrt at 0", "backward")
+    for losses, error in cured:
+        assert error is None and len(losses) == relative_error.STEPS and min(losses) < 0.05
+        assert_close(losses[:5], plain[:5], 1e-4)
+
+
+def test_last_batch():
+    for (training, evaluation), error, cured in last_batch.main():
+        assert np.isfinite(training) and np.isnan(evaluation)
+        assert (error.step, error.report.outputs, error.report.origin.cause) == (
+            1,
+            ("out/1/features/var",),
+            "0/0",
+        )
+        assert all_finite(cured)
+        assert_close(cured[0], training)
+
+
+def test_corrupt_batches(tmp_path):
+    accuracy, skips = corrupt_batches.main(tmp_path / "plot.png")
+    data = np.ones((1347, 64), np.float32), np.zeros(1347)
+    corrupt = sum(not (images == 1).all() for images, _ in corrupt_batches.batches(*data))
+    assert accuracy > 0.9 and 0.8 * corrupt <= skips <= corrupt
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,73 @@
+"""What released versions stored must keep opening. The fixtures are never regenerated."""
+
+import json
+
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import optax
+import orbax.checkpoint as ocp
+import pytest
+
+import stablenum as sn
+from tests.support import ROOT, assert_close
+
+FIXTURES = ROOT / "tests/fixtures/0.1"
+TX = optax.chain(sn.record_health("g"), sn.skip_nonfinite(optax.trace(0.5), patience=0), sn.zero_nonfinite())
+TEMPLATE = {"optimizer": TX.init({"w": jnp.zeros(2)}), "stats": sn.init_batch_stats(2)}
+
+
+def from_orbax():
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        restore_args = ocp.checkpoint_utils.construct_restore_args(TEMPLATE)
+        return checkpointer.restore(FIXTURES / "orbax", item=TEMPLATE, restore_args=restore_args)
+
+
+def from_msgpack():
+    return flax.serialization.from_bytes(TEMPLATE, (FIXTURES / "states.msgpack").read_bytes())
+
+
+@pytest.mark.parametrize("read", [from_orbax, from_msgpack])
+def test_states(read):
+    """They saw the gradients [3, 4] and then [6, NaN]."""
+    stored = read()
+    health, skipping, zeroing = stored["optimizer"]
+    assert (type(health), type(skipping), type(zeroing)) == (
+        sn.HealthState,
+        sn.SkipNonfiniteState,
+        sn.ZeroNonfiniteState,
+    )
+    metrics = sn.health(stored["optimizer"])
+    keys = (
+        "g/steps",
+        "g/first_bad_step",
+        "g/w/norm",
+        "g/w/nonfinite",
+        "skip_nonfinite/total_skips",
+        "skip_nonfinite/stalled",
+    )
+    assert_close([metrics[key] for key in keys], [2, 1, 6, 1, 1, True])
+    assert_close(stored["stats"], sn.BatchStats(jnp.array([1.0, 2.0]), jnp.array([3.0, 4.0])))
+    assert TX.update({"w": jnp.ones(2)}, stored["optimizer"])[0]["w"].tolist() == [2.5, 3]
+
+
+def test_dump():
+    dump = sn.load_dump(FIXTURES / "step_00000007")
+    (params, batch), kwargs = dump.inputs
+    assert (dump.step, params["w"].tolist(), batch["x"].tolist(), kwargs) == (
+        7,
+        [1, 2],
+        [4, -1],
+        {"rate": 0.5},
+    )
+    assert jnp.issubdtype(batch["key"].dtype, jax.dtypes.prng_key)
+    assert (dump.report.origin.cause, dump.report.origin.operands) == ("sqrt of a negative number", (-1,))
+
+
+def test_report_opens_whole():
+    data = json.loads((FIXTURES / "step_00000007/report.json").read_text())
+    assert (
+        data["masked"]
+        and sn.Report.from_dict(data).to_dict().items()
+        >= (data | {"format_version": sn.Report().to_dict()["format_version"]}).items()
+    )

@@ -1,0 +1,36 @@
+import ast
+import re
+
+import pytest
+
+from tests.support import ROOT, finish, start_python
+
+SOURCES = sorted((ROOT / "stablenum").rglob("*.py"))
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way_as_the_architecture_page_says():
+    table = (ROOT / "docs/architecture.md").read_text().split("## Layers")[1].split("##")[0]
+    rows = [re.findall(r"`(\w+)`", row.split("|")[1]) for row in table.splitlines() if row.startswith("| `")]
+    level = {name: number for number, row in enumerate(rows) for name in row} | {"__init__": len(rows)}
+    for path in SOURCES:
+        home = path.relative_to(ROOT / "stablenum").parts[0].removesuffix(".py")
+        used = {name.split(".")[1] for name in imports(path) if name.startswith("stablenum.")} - {home}
+        assert all(level[name] < level[home] for name in used), (path, used)
+
+
+@pytest.mark.parametrize("private", ["jax._src", "optax._src", "chex._src"])
+def test_no_private_imports(private):
+    assert [path for path in SOURCES if any(name.startswith(private) for name in imports(path))] == []
+
+
+def test_importing_loads_neither_flax_nor_orbax():
+    code = "import sys, stablenum\nprint({'flax', 'orbax'} & set(sys.modules), stablenum.linen.BatchNorm.__name__)"
+    assert finish(start_python("-c", code)).strip() == "set() BatchNorm"
