@@ -36,7 +36,7 @@ def train(w, x):
 def fast_path(w, x):
     runner = Runner(jax.grad(loss), Policy())
     layout, _, _ = runner.planner.flatten((jnp.ones(w.shape), jnp.ones(x.shape)), {})
-    return runner.compiled(layout, frozenset(), w, x)
+    return runner.compiled(layout, frozenset(), [], w, x)
 
 
 FUNCTIONS = {

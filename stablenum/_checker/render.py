@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stablenum._checker.report import Origin, Report
 
-_MOST_OUTPUTS = 8
+_MOST_OUTPUTS = 6
 _MOST_OTHERS = 3
 _WIDTH = 100
 
@@ -68,7 +68,8 @@ def _outputs(paths: Sequence[str]) -> str:
     if len(paths) > _MOST_OUTPUTS + 1:
         heads = {tuple(path.split("/")[:3]): path for path in reversed(paths)}
         leads = set(heads.values())
-        paths = sorted(paths, key=lambda path: (path not in leads, path.count("/") > 1))
+        shown = set(sorted(paths, key=lambda path: (path not in leads, path.count("/") > 1))[:_MOST_OUTPUTS])
+        paths = sorted(paths, key=lambda path: path not in shown)
     return ", ".join(_some(paths, _MOST_OUTPUTS))
 
 

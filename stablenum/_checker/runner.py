@@ -18,6 +18,7 @@ from stablenum._checker.plans import Planner, Untraceable, inside_transformation
 from stablenum._checker.policy import Policy
 from stablenum._checker.program import Program
 from stablenum._checker.report import Report
+from stablenum._checker.spares import Spares
 from stablenum._tracer import effects
 from stablenum._tree import is_array, is_inexact, named_leaves
 
@@ -55,7 +56,8 @@ class Runner:
         self._untraceable: dict[Any, str] = {}
         self._programs: dict[Any, Program] = {}
         self._investigators: dict[Program, Investigator] = {}
-        self.compiled = jax.jit(self._checked_step, static_argnums=(0, 1))
+        self.compiled = jax.jit(self._checked_step, static_argnums=(0, 1), donate_argnums=2, keep_unused=True)
+        self._spares: Spares | None = None
 
     def _program(self, layout: _calls.Layout, arrays: list[Any]) -> Program:
         traced = self.planner.trace(layout, arrays)
@@ -63,7 +65,9 @@ class Runner:
             self._programs[traced.jaxpr] = Program(self.planner.step, traced, layout, self.policy)
         return self._programs[traced.jaxpr]
 
-    def _checked_step(self, layout: _calls.Layout, intended: frozenset[str], *arrays: Any) -> Any:
+    def _checked_step(
+        self, layout: _calls.Layout, intended: frozenset[str], spares: list[Any], *arrays: Any
+    ) -> Any:
         program, errors = self._program(layout, list(arrays)), None
         if program.holds("check"):
             errors, (outs, marked, tapes) = checkify.checkify(program.run)(arrays)
@@ -82,9 +86,12 @@ class Runner:
             reason = f"an argument is neither an array nor hashable ({error})"
         if reason is None:
             try:
-                call.program, call.flag, call.outs, call.extras = self.compiled(
-                    call.layout, self.intended, *call.arrays
+                if self._spares is None:
+                    self._spares = Spares(self._program(call.layout, call.arrays), call.arrays)
+                results = self.compiled(
+                    call.layout, self.intended, self._spares.take(call.arrays), *call.arrays
                 )
+                call.program, call.flag, call.outs, call.extras = results
             except Untraceable as error:
                 reason = (
                     f"{type(error.__cause__).__name__}: {next(iter(str(error.__cause__).splitlines()), '')}"
@@ -132,6 +139,8 @@ class Runner:
         if errors is not None and not thorough and errors.get() is not None:
             self._fire_assertions(call, errors)
         if healthy and not thorough:
+            if self._spares:
+                self._spares.give(program, call.arrays)
             return None
         grades = [
             *np.asarray(_grades([call.outs[i] for i in program.outputs])),

@@ -15,7 +15,7 @@ import jax
 from jax.extend import core
 
 from stablenum import _compat
-from stablenum._jaxpr.primitives import IDENTITIES, MOVES
+from stablenum._jaxpr.primitives import IDENTITIES, MOVES, names
 
 # Primitives that pass their operands to one inner jaxpr, and the parameter that holds it.
 CALLS = {
@@ -31,10 +31,13 @@ CALLS = {
 }
 
 
+_HAVE_RULES = names("stablenum_scale stablenum_forward_only")
+
+
 class Body:
     """The equations of one jaxpr, inside `parent`.
 
-    With `expand`, a third party's primitive that is implemented in JAX has that implementation as its body.
+    With `expand`, a primitive from outside JAX that is implemented in JAX has that implementation as its body.
     """
 
     def __init__(self, jaxpr: Any, parent: Node | None = None, expand: bool = False) -> None:
@@ -92,7 +95,7 @@ class Node:
     def _implementation(self) -> list[Any]:
         primitive = self.eqn.primitive
         home = getattr(getattr(primitive.impl, "func", primitive.impl), "__module__", None) or "jax"
-        if home.partition(".")[0] in ("jax", "stablenum") or self.name in MOVES | IDENTITIES:
+        if home.partition(".")[0] == "jax" or self.name in MOVES | IDENTITIES | _HAVE_RULES:
             return []
         try:
             with self.eqn.ctx.manager:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import numbers
 from typing import Any, NamedTuple
@@ -11,12 +12,15 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from stablenum._finite import count_nonfinite, saturating_add, surely_finite, widen
+from stablenum._finite import count_nonfinite, saturating_add, widen
+from stablenum._jaxpr.nodes import CALLS, Body
+from stablenum._jaxpr.primitives import ELEMENTWISE, LOGIC
 from stablenum._marks import mark
 from stablenum._mesh import largest, manual_axes, vary
 from stablenum._tree import inexact_leaves, is_inexact
 
 STALL_MARK = "skip_nonfinite/stalled"
+RERUN_SIZE = 1 << 17
 _LONGEST_WINDOW = 4096
 
 
@@ -72,7 +76,7 @@ class _Attempt:
 
     def is_sound(self) -> jax.Array:
         """An infinity in the state is on purpose if it stood there at the start, or before this update."""
-        flags = [jnp.isfinite(widen(x)).all() for x in inexact_leaves((self._gradient, self.updates))]
+        flags = [jnp.isfinite(widen(x)) for x in inexact_leaves((self._gradient, self.updates))]
         start = self._inner.init(self._gradient if self._params is None else self._params)
         earlier = [dict(jax.tree.leaves_with_path(state)) for state in (start, self._old)]
         for path, leaf in jax.tree.leaves_with_path(self.state):
@@ -83,8 +87,30 @@ class _Attempt:
                     for known in earlier
                     if jnp.shape(known.get(path, 0)) == x.shape and path in known
                 ]
-                flags.append(functools.reduce(jnp.logical_or, same, jnp.isfinite(x)).all())
-        return _all(flags)
+                flags.append(functools.reduce(jnp.logical_or, same, jnp.isfinite(x)))
+        # Flags of one shape are joined first, so that only booleans reach memory.
+        groups = collections.defaultdict(list)
+        for flag in flags:
+            groups[flag.shape, jax.typeof(flag).sharding].append(flag)
+        return _all([_all(group).all() for group in groups.values()])
+
+    def results(self, sound: jax.Array) -> tuple[Any, Any]:
+        """Returns the updates and the state, which only matter if `sound`.
+
+        Holding a large model's new state until it is known to be sound costs more than an elementwise
+        optimizer does. So such a one runs again, on a gradient that waits for the flag.
+        """
+        if (
+            isinstance(sound, jax.core.Tracer)
+            and sum(x.size for x in inexact_leaves(self._gradient)) >= RERUN_SIZE
+        ):
+            again = jax.jit(lambda g: self._inner.update(g, self._old, self._params, **self._extra_args))
+            gated = jax.tree.map(
+                lambda x: jnp.where(sound, x, jnp.zeros_like(x)) if is_inexact(x) else x, self._gradient
+            )
+            if _is_elementwise(again.trace(gated).jaxpr):
+                return again(gated)
+        return self.updates, self.state
 
     def window_closes_soundly(self, stalls: jax.Array | None) -> jax.Array:
         """Tells whether `optax.MultiSteps` can finish its window with what it has now accumulated.
@@ -119,6 +145,20 @@ class _Attempt:
         mark("skip", "skip_nonfinite/skipped", [skipped, *self.arrays])
         if stalls is not None:
             mark("stall", STALL_MARK, [skipped & stalls, *self.arrays])
+
+
+def _is_elementwise(jaxpr: Any) -> bool:
+    allowed = ELEMENTWISE | {
+        *CALLS,
+        *LOGIC,
+        "max",
+        "min",
+        "select_n",
+        "broadcast_in_dim",
+        "pvary",
+        "stop_gradient",
+    }
+    return all(node.name in allowed for node in Body(jaxpr).walk())
 
 
 def _agreed(flag: jax.Array) -> jax.Array:
@@ -172,15 +212,12 @@ def skip_nonfinite(inner: Any, *, patience: int | None = None) -> optax.Gradient
     def update(updates: Any, state: SkipNonfiniteState, params: Any = None, **extra_args: Any) -> Any:
         attempt = _Attempt(inner, updates, state.inner_state, params, extra_args)
         stalls = None if patience is None else state.consecutive_skips >= patience
-        sound = surely_finite(attempt.arrays)
-        if isinstance(sound, jax.core.Tracer):
-            sound = lax.cond(_agreed(sound), lambda: vary(jnp.array(True)), lambda: vary(attempt.is_sound()))
-        else:  # Outside `jit`, a `cond` would compile at every call.
-            sound = sound or attempt.is_sound()
+        sound = attempt.is_sound()
         attempt.explain(~sound, stalls)
         if _accumulators(attempt.state):
             sound &= attempt.window_closes_soundly(stalls)
         sound = _agreed(sound)
+        new_updates, new_state = attempt.results(sound)
 
         def choose(new: Any, old: Any) -> jax.Array:
             return jnp.where(
@@ -188,8 +225,8 @@ def skip_nonfinite(inner: Any, *, patience: int | None = None) -> optax.Gradient
             )
 
         run = jnp.where(sound, 0, optax.safe_increment(state.consecutive_skips))
-        return jax.tree.map(lambda x: choose(x, jnp.zeros_like(x)), attempt.updates), SkipNonfiniteState(
-            inner_state=jax.tree.map(choose, attempt.state, state.inner_state),
+        return jax.tree.map(lambda x: choose(x, jnp.zeros_like(x)), new_updates), SkipNonfiniteState(
+            inner_state=jax.tree.map(choose, new_state, state.inner_state),
             total_skips=jnp.where(sound, state.total_skips, optax.safe_increment(state.total_skips)),
             consecutive_skips=run,
             stalled=jnp.zeros_like(sound) if stalls is None else stalls & ~sound,

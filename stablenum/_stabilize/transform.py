@@ -17,19 +17,32 @@ from stablenum import _calls
 from stablenum._jaxpr.evaluate import Evaluator, bind
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.primitives import IDENTITIES, LINEAR, MOVES
+from stablenum._mesh import manual_axes
 from stablenum._stabilize import misuse, products
 from stablenum._stabilize.formulas import formula
+from stablenum._stabilize.rules import differentiable, float_jvp, replaced
+from stablenum._stabilize.shortcut import with_shortcut
 from stablenum._stabilize.tangents import CONTRACTIONS, Mender, Term, contraction, finite
-from stablenum._tree import is_inexact
+from stablenum._tree import inexact_leaves, is_inexact
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_OURS = ("stablenum_scale", "stablenum_contract")
+# From this many computed elements on, a faster step is worth compiling the derivative twice.
+SHORTCUT_SIZE = 1 << 19
+_OURS = ("stablenum_scale", "stablenum_contract", "stablenum_enter", "stablenum_leave")
 _LEFT_ALONE = (
     MOVES | IDENTITIES | LINEAR | {*_OURS, "sort", "top_k", "sign", "floor", "ceil", "round", "pure_callback"}
 )
 _OWN_RULE = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "custom_linear_solve", "composite")
+
+
+_NO_SHORTCUT = ("custom_vjp_call", "shard_map")  # The shortcut differentiates in forward mode.
+
+
+class _Plain(Evaluator):
+    def enters(self, node: Node) -> bool:
+        return False
 
 
 class _Stabilizer(Evaluator):
@@ -76,31 +89,17 @@ def _stabilized_jit(jaxpr: Any) -> Callable[..., list[Any]]:
 
 
 def _placed(fixed: Sequence[Any], positions: Sequence[int], values: Sequence[Any]) -> list[Any]:
-    given = dict(zip(positions, values, strict=True))
-    return [given.get(i, x) for i, x in enumerate(fixed)]
+    return replaced(fixed, dict(zip(positions, values, strict=True)))
 
 
 def _with_jvp(node: Node, fixed: list[Any], positions: list[int]) -> Callable[..., list[Any]]:
-    @jax.custom_jvp
-    def apply(*xs: Any) -> list[Any]:
-        return bind(node.eqn, _placed(fixed, positions, xs))
-
-    def rule(xs: Sequence[Any], ts: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def rule(xs: Sequence[Any], moving: dict[int, Any]) -> tuple[list[Any], list[Any]]:
         outs, operands = apply(*xs), _placed(fixed, positions, xs)
-        moving = {
-            i: t
-            for i, t in zip(positions, ts, strict=True)
-            if not isinstance(t, SymbolicZero) and is_inexact(t)
-        }
-        tangents = iter(
-            _tangents(node, operands, moving, [x for x in outs if is_inexact(x)]) if moving else ()
+        return outs, _tangents(
+            node, operands, {positions[i]: t for i, t in moving.items()}, inexact_leaves(outs)
         )
-        zeros = [SymbolicZero(jax.typeof(x).to_tangent_aval()) for x in outs]
-        return outs, [
-            next(tangents) if moving and is_inexact(x) else zero for x, zero in zip(outs, zeros, strict=True)
-        ]
 
-    apply.defjvp(rule, symbolic_zeros=True)
+    apply = differentiable(lambda *xs: bind(node.eqn, _placed(fixed, positions, xs)), rule)
     return apply
 
 
@@ -114,12 +113,7 @@ def _tangents(node: Node, operands: list[Any], moving: dict[int, Any], outs: lis
         xs = _placed(operands, traced, xs)
         if own := formula(node.eqn):
             return own(node.eqn, xs, _placed([None] * len(xs), list(moving), ts))[1]
-        results = jax.jvp(
-            lambda *vs: [x for x in bind(node.eqn, _placed(xs, list(moving), vs)) if is_inexact(x)],
-            [xs[i] for i in moving],
-            ts,
-        )
-        return results[1]
+        return float_jvp(lambda *vs: bind(node.eqn, vs), xs, dict(zip(moving, ts, strict=True)))
 
     traced = [
         i for i, x in enumerate(operands) if isinstance(x, jax.core.Tracer) or i in moving or np.ndim(x)
@@ -207,6 +201,26 @@ def _dense(cotangent: Any) -> Any:
     )
 
 
+def _evaluate(jaxpr: Any, body: Body, arrays: list[Any]) -> list[Any]:
+    nodes = list(body.walk())
+    size = sum(getattr(var.aval, "size", 0) for node in nodes for var in node.eqn.outvars)
+    # A second run would repeat effects, and collectives must not depend on one shard's data.
+    runs_once = jaxpr.effects or manual_axes() or any(node.name in _NO_SHORTCUT for node in nodes)
+    if size < SHORTCUT_SIZE or runs_once:
+        return _Stabilizer().run(body, arrays)
+    given = [*body.consts, *arrays]
+    traced = [i for i, x in enumerate(given) if isinstance(x, jax.core.Tracer)]
+    fixed = replaced(given, dict.fromkeys(traced))
+
+    def run(evaluator: Evaluator, *xs: Any) -> list[Any]:
+        values, fresh = _placed(fixed, traced, xs), Body(jaxpr)
+        fresh.consts = values[: len(fresh.consts)]
+        return [jnp.asarray(x) for x in evaluator.run(fresh, values[len(fresh.consts) :])]
+
+    plain, repaired = (functools.partial(run, evaluator) for evaluator in (_Plain(), _Stabilizer()))
+    return with_shortcut(plain, repaired)(*(given[i] for i in traced))
+
+
 def stabilize(fn: Callable[P, R]) -> Callable[P, R]:
     """Returns a function with the values of `fn` and with its singular and leaking derivatives repaired.
 
@@ -241,6 +255,6 @@ def stabilize(fn: Callable[P, R]) -> Callable[P, R]:
         body = Body(jaxpr)
         misuse.check_order(body, arrays)
         with source_info_util.transform_name_stack(misuse.TRANSFORM):
-            return results.deliver(_Stabilizer().run(body, arrays), objects)
+            return results.deliver(_evaluate(jaxpr, body, arrays), objects)
 
     return stabilized

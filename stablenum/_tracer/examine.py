@@ -19,6 +19,7 @@ from stablenum._finite import widen
 from stablenum._jaxpr.evaluate import bind
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.phases import Phases
+from stablenum._jaxpr.primitives import ELEMENTWISE
 from stablenum._mesh import spread_like
 from stablenum._tracer import flow, keys, repair
 from stablenum._tracer.keys import NONE, Key
@@ -129,7 +130,7 @@ class Examination(Walker):
         if site.kind == "constant":
             given = [x for x in self.call_operands if holds_floats(x) and jnp.shape(x) == out.shape]
             self._look(site, out, key, given, summarised=False)
-        elif name in flow.ELEMENTWISE:
+        elif name in ELEMENTWISE:
             zeros = [key for key in op.keys if key is not None and name in repair.NEEDS_ZERO]
             self._look(site, out, key, op.values, summarised=False, zero=keys.merge(zeros) if zeros else None)
         elif name == "gather":

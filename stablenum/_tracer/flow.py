@@ -17,7 +17,7 @@ from jax.extend import core
 
 from stablenum._finite import widen
 from stablenum._jaxpr.evaluate import bind
-from stablenum._jaxpr.primitives import MOVES, names
+from stablenum._jaxpr.primitives import ELEMENTWISE, MOVES, TAME, names
 from stablenum._mesh import largest, manual_axes, spread_like, vary
 from stablenum._tracer import keys
 from stablenum._tracer.keys import NONE, Key, Ranking
@@ -37,16 +37,6 @@ class Operation(NamedTuple):
 Rule = Callable[[Operation], list[Any]]
 
 
-# Elementwise, and never the first to leave the finite numbers.
-_TAME = names("""
-    neg sign floor ceil round tanh logistic erf erfc atan atan2 asinh cbrt real imag conj complex
-    bessel_i0e bessel_i1e""")
-ELEMENTWISE = _TAME | names("""
-    abs acos acosh acospi add add_any asin asinpi atan2pi atanh atanpi convert_element_type cos cosh cospi
-    digamma div erf_inv exp exp2 exp2m1 expm1 fma fmuladd igamma igamma_grad_a igammac integer_pow lgamma
-    log log1p log2 log2p1 mul nextafter one_minus_square polygamma polynomial pow random_gamma_grad
-    reduce_precision regularized_incomplete_beta rem rsqrt sin sinh sinpi sqrt square sub tan tanpi zeta
-    stablenum_scale stablenum_forward_only""")
 # These yield one of their operands' elements.
 _CHOICES = names("""
     max min clamp reduce_max reduce_min cummax cummin reduce_window_max reduce_window_min pmax pmin
@@ -61,7 +51,6 @@ CAN_UNDERFLOW = names("exp exp2 mul div square integer_pow pow logistic erfc con
 KEEPS_ZERO = CAN_UNDERFLOW | names(
     "add add_any sub neg abs sqrt max min reduce_sum reduce_max cumsum psum psum_invariant"
 )
-LOGIC = names("eq ne lt le gt ge is_finite and or not")
 MATRIX_FUNCTIONS = names("""
     cholesky cholesky_update eig eigh geqrf geqp3 hessenberg householder_product lu qr schur svd
     tridiagonal tridiagonal_solve symmetric_product""")
@@ -342,7 +331,7 @@ def keeps_keys(eqn: core.JaxprEqn) -> bool:
 
 def is_tame(eqn: core.JaxprEqn) -> bool:
     """Tells whether a primitive cannot be the first to leave the finite numbers."""
-    return eqn.primitive.name in _TAME | _CHOICES or keeps_keys(eqn)
+    return eqn.primitive.name in TAME | _CHOICES or keeps_keys(eqn)
 
 
 def only_writes(op: Operation) -> Any:

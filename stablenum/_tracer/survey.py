@@ -19,6 +19,7 @@ from stablenum._finite import widen
 from stablenum._jaxpr.evaluate import bind
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.phases import Phases
+from stablenum._jaxpr.primitives import LOGIC
 from stablenum._mesh import largest, manual_axes, spread_like, vary
 from stablenum._tracer import flow, keys, repair
 from stablenum._tracer.keys import COMPUTED, FAULT, FOCUS, HARD, NONE, Key, Ranking
@@ -226,7 +227,7 @@ def _predicate_key(node: Node, boxes: list[Shadowed], out: Any) -> Key | None:
     known = [box.key for box in boxes if box.key is not None]
     if not known or jax.typeof(out).dtype != bool:
         return None
-    if node.name in flow.LOGIC:
+    if node.name in LOGIC:
         return keys.merge([spread_like(key, out) for key in known])
     if node.name in ("reduce_or", "reduce_and"):
         return jnp.max(known[0], node.eqn.params["axes"], initial=NONE)

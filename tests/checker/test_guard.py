@@ -89,6 +89,18 @@ def test_huge_finite_outputs_are_no_failure(replays):
     assert sn.checked(lambda x: (x, x))(huge)[0].ok and not replays
 
 
+@pytest.mark.parametrize("lag", [0, 2])
+def test_large_donated_buffers_are_reused_but_never_those_of_a_failing_call(lag):
+    step = sn.guard(jax.jit(lambda w, x: w + jnp.sqrt(x), donate_argnums=0), lag=lag)
+    states = [jnp.zeros(1 << 16)]
+    step(states[0], 1.0)  # The same state twice, as in a warm-up.
+    with pytest.raises(sn.NonFiniteError) as caught, step:
+        for x in (1.0, 1.0, 1.0, 1.0, -1.0, 1.0):
+            states.append(step(states[-1], x).block_until_ready())
+    assert (caught.value.inputs[0][0] == 4).all()
+    assert any(w.is_deleted() for w in states[:4]) == (jax.default_backend() == "cpu")
+
+
 def test_as_a_method():
     class Trainer:
         @sn.guard
