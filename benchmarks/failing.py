@@ -34,7 +34,7 @@ def _row(label: str, step: Callable[..., Any], good: Any, bad: Any) -> list[str]
     # Of the two passes, the survey needs the more memory.
     (investigator,) = guarded._runner._investigators.values()
     survey = next(iter(investigator._compiled.values())).survey
-    memory = _bytes(survey.lower(Query(), jax.tree.leaves(bad), [], False).compile())
+    memory = _bytes(survey.lower(Query(), jax.tree.leaves(bad), [], False, True).compile())
     return [
         label,
         str(len(investigator.program.nodes)),

@@ -123,9 +123,9 @@ def functions() -> Table:
 def host() -> Table:
     """The host's share"""
     tree = {f"layer_{i}": {"kernel": jnp.ones(4), "bias": jnp.ones(4)} for i in range(500)}
-    step = jax.jit(lambda tree: tree["layer_0"]["bias"] + 1)  # One output, so that the flag costs nothing.
+    step = jax.jit(lambda tree: (jax.tree.map(jnp.sin, tree), jnp.zeros(())))
     pairs = timing.turns(
-        timing.repeat(lambda: step(tree).block_until_ready()), timing.repeat(sn.guard(step), tree)
+        timing.repeat(lambda: step(tree)[1].block_until_ready()), timing.repeat(sn.guard(step), tree)
     )
 
     loop = timing.repeat(sn.guard(jax.jit(jnp.sin), lag=2), jnp.ones(4))

@@ -10,7 +10,7 @@ import optax
 
 import stablenum as sn
 
-STEPS = 8000
+STEPS = 10_000
 MODEL = nn.Sequential([nn.Dense(4), nn.relu, nn.Dense(1)])
 TX = optax.adam(0.1)
 

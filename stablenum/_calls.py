@@ -30,6 +30,11 @@ class Layout(NamedTuple):
     treedef: Any
     static: tuple[tuple[int, type, Any], ...]
 
+    def __hash__(self) -> int:
+        return hash(
+            (self.treedef.num_leaves, self.static)
+        )  # Hashing a large treedef would show in each call.
+
     def fill(self, dynamic: Sequence[Any]) -> Any:
         leaves = list(dynamic)
         for position, _, value in self.static:

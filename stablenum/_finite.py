@@ -35,6 +35,14 @@ def grades(arrays: Sequence[Any]) -> jax.Array:
     return jnp.stack([grade(x) for x in arrays]) if arrays else jnp.zeros(0, jnp.int8)
 
 
+_compiled_grade = jax.jit(grade)
+
+
+def read_grades(arrays: Sequence[Any]) -> list[int]:
+    """Grades concrete arrays one at a time, so that each shape is compiled once for all its arrays."""
+    return [int(x) for x in jax.device_get([_compiled_grade(x) for x in arrays])]
+
+
 def surely_finite(arrays: Sequence[Any]) -> jax.Array:
     """Returns True only if all elements are finite. False calls for an exact look.
 

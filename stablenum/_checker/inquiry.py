@@ -18,11 +18,12 @@ from stablenum._jaxpr import source
 from stablenum._tracer import keys
 from stablenum._tracer.survey import Query, Sighting
 from stablenum._tracer.walk import Options, Site
+from stablenum._tree import inexact_leaves
 
 _MOST_ORIGINS = 8
 _MOST_MASKED = 16
-# Compiling is most of a replay's time. Unoptimized code may round differently, and is then not trusted.
-_QUICK_COMPILE = {"xla_backend_optimization_level": 0}
+# Compiling is most of a replay's time. Less optimized code may round differently, and is then not trusted.
+_QUICK_COMPILE = {"xla_backend_optimization_level": 1, "xla_disable_hlo_passes": "constant_folding"}
 
 
 class Verdict(NamedTuple):
@@ -36,7 +37,7 @@ class _Compiled:
     def __init__(self, program: Program, options: Options, quick: bool) -> None:
         self.replay = Replay(program, options)
         jit = functools.partial(jax.jit, compiler_options=_QUICK_COMPILE if quick else None)
-        self.survey = jit(self.replay.survey, static_argnums=3)
+        self.survey = jit(self.replay.survey, static_argnums=(3, 4))
         self.examine = jit(self.replay.examine, static_argnums=(0, 4))
 
 
@@ -84,10 +85,12 @@ class Investigator:
         return self._compiled[options, quick]
 
 
+def summary(error: BaseException | None) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"
+
+
 def _failure(what: str, error: Exception) -> str:
-    return (
-        f"The {what} failed: {type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"
-    )
+    return f"The {what} failed: {summary(error)}"
 
 
 class _Inquiry:
@@ -99,6 +102,11 @@ class _Inquiry:
         self.compiled, self.replay, self.census = compiled, compiled.replay, census
         self.arrays, self.tapes, self.notes = arrays, tapes, list(notes)
         self.pace = 1
+        self.clean = not any(
+            _finite.read_grades(
+                inexact_leaves(list(arrays)) + [x for x in arrays if isinstance(x, (float, complex))]
+            )
+        )
         self.overview = self._survey(-1)
         if self.replay.is_saturated(self.overview) and keys.decode(self.overview.seen().later) == keys.LAST:
             self.notes += self.replay.caveats(self.overview)[-1:]
@@ -107,7 +115,9 @@ class _Inquiry:
 
     def _survey(self, focus: Any, *, census: bool = False, **changes: Any) -> Evidence:
         query = Query(np.int32(focus), np.int32(0 if census else self.pace), **changes)
-        return jax.device_get(self.compiled.survey(query, self.arrays, self.tapes, census or self.census))
+        return jax.device_get(
+            self.compiled.survey(query, self.arrays, self.tapes, census or self.census, self.clean)
+        )
 
     def _reached(self) -> dict[int, Evidence]:
         """Returns a run in focus for each origin, by its time."""

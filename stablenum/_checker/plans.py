@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -35,6 +36,7 @@ class Planner:
             self.step, self._bound = step.__func__, ((owner,), {})
         self._tracing = tracing(self.step)
         self._plans: dict[Any, list[int]] = {}
+        self._latest: tuple[Any, tuple[type, ...], list[int]] | None = None
         self._with_objects = False
         self._asserts_values = False
 
@@ -43,10 +45,19 @@ class Planner:
         """Whether the step is Equinox's `filter_jit`, for which every Python number is static."""
         return type(getattr(self.step, "func", self.step)).__module__.startswith("equinox._jit")
 
-    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Layout, list[Any], dict[int, Any]]:
+    def flatten(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Layout, list[Any], dict[int, Any]]:
         """Returns the layout, the traced leaves and the live NNX objects of a call."""
         args, kwargs = (*self._bound[0], *args), self._bound[1] | kwargs
-        arguments, objects = _calls.gather(args, kwargs) if self._with_objects else (Arguments(args, kwargs), {})
+        arguments, objects = (
+            _calls.gather(args, kwargs) if self._with_objects else (Arguments(args, kwargs), {})
+        )
+        if self._latest:  # Most calls are like the one before, and checking that is faster than flattening.
+            treedef, types, positions = self._latest
+            with contextlib.suppress(ValueError, TypeError):
+                if tuple(map(type, leaves := treedef.flatten_up_to(arguments))) == types:
+                    return *_calls.separate(leaves, treedef, positions), objects
         leaves, treedef = jax.tree.flatten(arguments)
         kind = treedef, tuple(map(type, leaves))
         if (static := self._plans.get(kind)) is None:
@@ -56,6 +67,7 @@ class Planner:
                 self._with_objects = True
                 return self.flatten(args[len(self._bound[0]) :], kwargs)
             static = self._plans[kind] = self._plan(arguments, leaves, treedef)
+        self._latest = (*kind, static)
         return *_calls.separate(leaves, treedef, static), objects
 
     def inputs(self, layout: Layout, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -79,7 +91,13 @@ class Planner:
 
     def _plan(self, arguments: Arguments, leaves: list[Any], treedef: Any) -> list[int]:
         numbers = (np.number,) if self.filters else (int, float, complex, np.number)
-        doubtful = {i for i, x in enumerate(leaves) if isinstance(x, numbers) and type(x).__module__ in ("builtins", "numpy") and not isinstance(x, bool)}
+        doubtful = {
+            i
+            for i, x in enumerate(leaves)
+            if isinstance(x, numbers)
+            and type(x).__module__ in ("builtins", "numpy")
+            and not isinstance(x, bool)
+        }
         static = {i for i, x in enumerate(leaves) if i not in doubtful and not _calls.is_traceable(x)}
 
         def works(positions: set[int]) -> bool:

@@ -47,6 +47,8 @@ def _matching(option: str, patterns: Sequence[str], paths: Sequence[str]) -> set
         if not found:
             more = f"\n  and {len(paths) - _MOST_LISTED} more" if len(paths) > _MOST_LISTED else ""
             listing = "".join(f"\n  {path}" for path in paths[:_MOST_LISTED]) or " none"
-            raise ValueError(f"The `{option}` pattern {pattern!r} matches no output. The paths are:{listing}{more}")
+            raise ValueError(
+                f"The `{option}` pattern {pattern!r} matches no output. The paths are:{listing}{more}"
+            )
         matched.update(found)
     return matched

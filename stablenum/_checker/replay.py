@@ -53,10 +53,13 @@ class Replay:
         self._readings: dict[Site, tuple[Reading, list[Node]]] = {}
         self._shardings: dict[Site, Any] = {}
 
-    def survey(self, query: Query, arrays: Sequence[Any], tapes: Any, census: bool = False) -> Evidence:
+    def survey(
+        self, query: Query, arrays: Sequence[Any], tapes: Any, census: bool = False, clean: bool = False
+    ) -> Evidence:
+        """`clean` promises that the arguments are finite, which saves compiling their keys."""
         program = self.program
         marks = {name: program.allow_inf[name] for name in program.marks}
-        survey = Survey(self.body, self.phases, self.options, tapes, query, marks, census)
+        survey = Survey(self.body, self.phases, self.options, tapes, query, marks, census, clean)
         outs = survey.start(arrays)
         rows = [
             survey.sight(outs[i], program.allow_inf[path])[None]

@@ -13,16 +13,14 @@ import numpy as np
 from jax.experimental import checkify
 
 from stablenum import _calls, _finite
-from stablenum._checker.inquiry import Investigator
+from stablenum._checker.inquiry import Investigator, summary
 from stablenum._checker.plans import Planner, Untraceable, inside_transformation
 from stablenum._checker.policy import Policy
 from stablenum._checker.program import Program
 from stablenum._checker.report import Report
 from stablenum._checker.spares import Spares
 from stablenum._tracer import effects
-from stablenum._tree import is_array, is_inexact, named_leaves
-
-_grades = jax.jit(_finite.grades)
+from stablenum._tree import is_inexact, named_leaves
 
 
 @dataclasses.dataclass(slots=True)
@@ -53,10 +51,12 @@ class Runner:
             raise TypeError(f"Expected the step function, and got {type(step).__name__}. Pass it uncalled.")
         self.step, self.policy, self.planner = step, policy, Planner(step)
         self.intended: frozenset[str] = frozenset()
-        self._untraceable: dict[Any, str] = {}
+        self._untraceable: dict[_calls.Layout, str] = {}
+        self._warned = False
         self._programs: dict[Any, Program] = {}
         self._investigators: dict[Program, Investigator] = {}
-        self.compiled = jax.jit(self._checked_step, static_argnums=(0, 1), donate_argnums=2, keep_unused=True)
+        self.compiled = jax.jit(self._checked_step, static_argnums=(0, 1))
+        self._reusing = jax.jit(self._checked_step, static_argnums=(0, 1), donate_argnums=2, keep_unused=True)
         self._spares: Spares | None = None
 
     def _program(self, layout: _calls.Layout, arrays: list[Any]) -> Program:
@@ -79,50 +79,56 @@ class Runner:
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         call = Call(*self.planner.flatten(args, kwargs))
         try:
-            reason = self._untraceable.get(call.layout.treedef) if self._untraceable else None
-            if reason is None:
-                hash(call.layout.static)
+            hash(call.layout.static)
         except TypeError as error:
-            reason = f"an argument is neither an array nor hashable ({error})"
-        if reason is None:
+            return self._run_as_it_is(
+                call, args, kwargs, f"an argument that is no array and not hashable: {error}"
+            )
+        if not (self._untraceable and call.layout in self._untraceable):
             try:
-                if self._spares is None:
-                    self._spares = Spares(self._program(call.layout, call.arrays), call.arrays)
-                results = self.compiled(
-                    call.layout, self.intended, self._spares.take(call.arrays), *call.arrays
-                )
-                call.program, call.flag, call.outs, call.extras = results
+                return self._run_compiled(call)
             except Untraceable as error:
-                reason = (
-                    f"{type(error.__cause__).__name__}: {next(iter(str(error.__cause__).splitlines()), '')}"
-                )
-            except Exception as error:
-                self._raise_own(call, error)
-        if reason is not None:
-            self._run_as_it_is(call, args, kwargs, reason)
-        elif isinstance(call.flag, jax.core.Tracer):
+                reason = summary(error.__cause__)
+        else:
+            reason = self._untraceable[call.layout]
+        self._run_as_it_is(call, args, kwargs, reason)
+        self._untraceable[call.layout] = reason
+        return call
+
+    def _run_compiled(self, call: Call) -> Call:
+        if self._spares is None:
+            self._spares = Spares(self._program(call.layout, call.arrays), call.arrays)
+        spares = self._spares.take(call.arrays)
+        run = self._reusing if spares else self.compiled
+        try:
+            call.program, call.flag, call.outs, call.extras = run(
+                call.layout, self.intended, spares, *call.arrays
+            )
+        except Untraceable:
+            raise
+        except Exception as error:
+            self._raise_own(call, error)
+        if isinstance(call.flag, jax.core.Tracer):
             raise inside_transformation()
         return call
 
-    def _run_as_it_is(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> None:
+    def _run_as_it_is(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Call:
         """Checks the outputs of a step that only runs eagerly. If the step is broken, this raises its error."""
         call.outs = self.step(*args, **kwargs)
-        note = f"The step cannot be traced, so only what it returns is checked and no origin can be named. Guard its jitted part instead. Tracing gave {reason}"
-        if call.layout.treedef not in self._untraceable:
-            self._untraceable[call.layout.treedef] = reason
+        note = (
+            "The step cannot be traced, so only what it returns is checked and no origin can be named. "
+            f"Guard its jitted part instead. The obstacle is {reason}"
+        )
+        if not self._warned:
+            self._warned = True
             warnings.warn(note, stacklevel=4)
-        leaves = {
-            p: np.asarray(x) if isinstance(x, (float, complex)) else x
-            for p, x in named_leaves(call.outs, "out")
-        }
-        checked = {
-            p: lenient
-            for p, lenient in self.policy.select(list(leaves)).items()
-            if is_array(leaves[p]) and is_inexact(leaves[p])
-        }
-        grades = [_grades([leaves[path]])[0] for path in checked]
-        failed = tuple(p for p, grade in zip(checked, grades, strict=True) if grade > checked[p])
+        leaves = dict(named_leaves(call.outs, "out"))
+        allow_inf = self.policy.select(list(leaves))
+        paths = [p for p in allow_inf if isinstance(leaves[p], (float, complex)) or is_inexact(leaves[p])]
+        grades = _finite.read_grades([leaves[path] for path in paths])
+        failed = tuple(path for path, grade in zip(paths, grades, strict=True) if grade > allow_inf[path])
         call.report = Report(outputs=failed, notes=(note,))
+        return call
 
     def judge(self, call: Call, thorough: bool = False) -> Report | None:
         """Waits for a call. Returns its report if it failed, or with `thorough` in any case."""
@@ -142,10 +148,8 @@ class Runner:
             if self._spares:
                 self._spares.give(program, call.arrays)
             return None
-        grades = [
-            *np.asarray(_grades([call.outs[i] for i in program.outputs])),
-            *np.asarray(marked if program.alarms else []),
-        ]
+        grades = _finite.read_grades([call.outs[i] for i in program.outputs])
+        grades += np.asarray(marked).tolist() if program.alarms else []
         limits = program.limits(self.intended)
         if not thorough and all(grade <= limit for grade, limit in zip(grades, limits, strict=True)):
             return None

@@ -51,7 +51,9 @@ def is_machinery(file: str) -> bool:
     module = module_of(file) or ""
     parts = module.split(".")
     if parts[:2] == ["jax", "_src"]:
-        return len(parts) == 3 and parts[2] != "random" or parts[2] == "interpreters" or "control_flow" in parts
+        return (
+            len(parts) == 3 and parts[2] != "random" or parts[2] == "interpreters" or "control_flow" in parts
+        )
     ours = ("stablenum._jaxpr", "stablenum._checker", "stablenum._stabilize", "stablenum._calls")
     return module.startswith((*ours, "python", "jaxtyping", "flax.core", "flax.linen.module")) or (
         module.startswith("flax.") and "transforms" in parts

@@ -75,19 +75,16 @@ class _Attempt:
         self.arrays = inexact_leaves((gradient, self.updates, self.state))
 
     def is_sound(self) -> jax.Array:
-        """An infinity in the state is on purpose if it stood there at the start, or before this update."""
+        """An infinity in the state is on purpose if it stood there at the start."""
         flags = [jnp.isfinite(widen(x)) for x in inexact_leaves((self._gradient, self.updates))]
         start = self._inner.init(self._gradient if self._params is None else self._params)
-        earlier = [dict(jax.tree.leaves_with_path(state)) for state in (start, self._old)]
+        initial = dict(jax.tree.leaves_with_path(start))
         for path, leaf in jax.tree.leaves_with_path(self.state):
             if is_inexact(leaf):
                 x = widen(leaf)
-                same = [
-                    x == jnp.asarray(known[path]).astype(x.dtype)
-                    for known in earlier
-                    if jnp.shape(known.get(path, 0)) == x.shape and path in known
-                ]
-                flags.append(functools.reduce(jnp.logical_or, same, jnp.isfinite(x)))
+                flags.append(jnp.isfinite(x))
+                if path in initial and jnp.shape(initial[path]) == x.shape:
+                    flags[-1] |= x == jnp.asarray(initial[path]).astype(x.dtype)
         # Flags of one shape are joined first, so that only booleans reach memory.
         groups = collections.defaultdict(list)
         for flag in flags:

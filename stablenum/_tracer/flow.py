@@ -56,6 +56,9 @@ MATRIX_FUNCTIONS = names("""
     tridiagonal tridiagonal_solve symmetric_product""")
 
 
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+
+
 def _floats(op: Operation) -> list[Key]:
     return [key for key in op.keys if key is not None]
 
@@ -147,8 +150,6 @@ def _contracted(op: Operation, side: int, shared: Sequence[Sequence[int]]) -> Ke
     In a derivative, an element that meets nothing but zeros is a leak that `stabilize` stops.
     """
     key, other = op.keys[side], op.values[1 - side]
-    if key is None:  # An integer operand.
-        return keys.blank(op.values[side])
     if 1 - side not in op.tangents or any(
         key.shape[a] != other.shape[b] for a, b in zip(*shared[:: 1 - 2 * side], strict=True)
     ):
@@ -164,7 +165,8 @@ def _dot(op: Operation) -> list[Any]:
     for side in (0, 1):
         free = [axis for axis in range(jnp.ndim(op.values[side])) if axis not in shared[side]]
         places = [*range(len(batch[0])), *range(start, start + len(free))]
-        parts.append(_onto(_contracted(op, side, shared), [*batch[side], *free], op.outs[0], places))
+        if op.keys[side] is not None:
+            parts.append(_onto(_contracted(op, side, shared), [*batch[side], *free], op.outs[0], places))
         start += len(free)
     return [keys.merge(parts)]
 
@@ -173,7 +175,11 @@ def _convolution(op: Operation) -> list[Any]:
     params, out = op.eqn.params, op.outs[0]
     image, kernel, result = params["dimension_numbers"]
     shared = [image[1:2], kernel[1:2]]
-    by_kernel = _onto(_contracted(op, 1, shared), kernel[:1], out, result[1:2])
+    by_kernel = (
+        [] if op.keys[1] is None else [_onto(_contracted(op, 1, shared), kernel[:1], out, result[1:2])]
+    )
+    if op.keys[0] is None:
+        return by_kernel
     key = _contracted(op, 0, shared).transpose(image)
     groups, batch_groups = params["feature_group_count"], params["batch_group_count"]
     batch, features, *space = key.shape
@@ -194,7 +200,7 @@ def _convolution(op: Operation) -> list[Any]:
     )
     key = jnp.repeat(key, out.shape[result[1]] // key.shape[1], axis=1)
     by_image = key.transpose([result.index(axis) for axis in range(out.ndim)])
-    return [jnp.maximum(spread_like(by_image, out), by_kernel)]
+    return [keys.merge([spread_like(by_image, out), *by_kernel])]
 
 
 def _batched(op: Operation, batch: int) -> list[Any]:
@@ -294,7 +300,11 @@ def inherited(op: Operation, coarse: bool = False) -> tuple[list[Any], bool]:
         return [None] * len(op.outs), True
     if name in ELEMENTWISE:
         return _together(op), True
-    floats = [isinstance(atom.aval, jax.core.ShapedArray) and is_inexact(atom.aval) for atom in op.eqn.invars]
+    # XLA would take seconds to fold a reduction of blank keys, so products do without them.
+    floats = [
+        isinstance(atom.aval, jax.core.ShapedArray) and is_inexact(atom.aval) and name not in _PRODUCTS
+        for atom in op.eqn.invars
+    ]
     op = op._replace(
         keys=[
             keys.blank(x) if key is None and real else key
@@ -327,6 +337,19 @@ def keeps_keys(eqn: core.JaxprEqn) -> bool:
     if not jnp.issubdtype(old, jnp.inexact):
         return old == bool or new.itemsize >= 4
     return old == new or jnp.finfo(new).bits > max(jnp.finfo(old).bits, 16)
+
+
+def harmless_literal(eqn: core.JaxprEqn) -> bool:
+    """Tells whether this scales by or adds a small literal, which leaves every element as finite as it was."""
+    out: Any = eqn.outvars[0].aval
+    if eqn.primitive.name not in ("mul", "add", "sub") or not jnp.issubdtype(out.dtype, jnp.floating):
+        return False
+    literals = [atom.val for atom in eqn.invars if isinstance(atom, core.Literal) and not atom.aval.ndim]
+    return (
+        out.dtype.itemsize > 1
+        and len(literals) == 1
+        and jnp.finfo(out.dtype).tiny <= abs(float(literals[0])) <= 1
+    )
 
 
 def is_tame(eqn: core.JaxprEqn) -> bool:

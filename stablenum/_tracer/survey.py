@@ -67,6 +67,7 @@ class Survey(Walker):
     """Args:
     marks: for each mark that is checked, whether it may be infinite.
     census: whether to look for faults that reach no output too.
+    clean: whether the arguments are known to be finite.
     """
 
     state: Log
@@ -80,13 +81,14 @@ class Survey(Walker):
         query: Query,
         marks: Mapping[str, bool],
         census: bool,
+        clean: bool = False,
     ) -> None:
         rows = jnp.zeros((len(marks) + 1, len(Sighting._fields)), jnp.uint32)
         log = Log(
             jnp.int32(0), jnp.int32(-1), indices([], loop_depth(body)), jnp.int32(-1), rows, jnp.uint32(0)
         )
         super().__init__(body, phases, options, tapes, log)
-        self.query, self.census = query, census
+        self.query, self.census, self.clean = query, census, clean
         self.marks: dict[str | None, bool] = {**marks, None: False}  # type: ignore[dict-item]
         self.sites: list[Site] = []
         self._settled = 0
@@ -116,6 +118,9 @@ class Survey(Walker):
         return jnp.where(jnp.isfinite(widen(value)), NONE, jnp.max(key, initial=NONE))
 
     def source(self, site: Site, value: Any) -> Key | None:
+        if self.clean and site.kind == "argument" and site.aval.size:
+            self.sites.append(site)  # Sites keep their numbers either way.
+            return None
         return self._keys(site, value, None, copies=True) if site.aval.size else None
 
     def compute(self, node: Node, op: flow.Operation, boxes: list[Shadowed]) -> list[Key | None]:
@@ -124,6 +129,9 @@ class Survey(Walker):
             return [_predicate_key(node, boxes, out) for out in op.outs]
         if flow.keeps_keys(op.eqn):
             return [op.keys[0]]
+        if flow.harmless_literal(op.eqn) and not any(op.constants):  # A third of an optimizer's operations.
+            key = next((key for key in op.keys if key is not None), None)
+            return [None if key is None else _computed(key)]
         inherited, exact = flow.inherited(op._replace(ranking=self.query.ranking), self.options.coarse)
         if name == "select_n" and boxes[0].key is not None:
             # `where(isnan(x), nan, y)` passes on the fault of `x`. Only a healthy test makes a new one.
@@ -258,6 +266,11 @@ def _claim(
     own = jnp.where(time == focus, keys.encode(keys.elements(out)) | stamp, time | np.uint32(flags | HARD))
     own = own if curable is None else keys.soften(own, curable, query.ranking)
     return keys.pass_on(out, key, own, always if copies is None else copies, query.ranking)
+
+
+@jax.jit
+def _computed(key: Key) -> Key:
+    return jnp.where(key == 0, key, key | COMPUTED)
 
 
 @jax.jit
