@@ -76,7 +76,7 @@ def main(path="corrupt_batches.png"):
         skips = int(metrics["skip_nonfinite/total_skips"])
         if number % 100 == 0:
             print(
-                f"step {number}  loss {metrics['loss']:.3f}  gradient norm {metrics['grads/norm']:.3g}  skipped {skips}"
+                f"step {number}  loss {metrics['loss']:.3f}  norm {metrics['grads/norm']:.3g}  skips {skips}"
             )
     accuracy = float(jnp.mean(MODEL.apply(params, x_test).argmax(-1) == y_test))
     plot(log, path)

@@ -59,7 +59,7 @@ class Encoder(nn.Module):
 
 
 def distance_buckets(length):
-    """Sixteen buckets for each direction: eight exact, then eight logarithmic ones up to a distance of 128."""
+    """For each direction, eight exact buckets and eight logarithmic ones up to a distance of 128."""
     offset = np.arange(length) - np.arange(length)[:, None]
     far = 8 + (2 * np.log2(np.maximum(abs(offset), 8) / 8)).astype(int)
     return 16 * (offset > 0) + np.where(abs(offset) < 8, abs(offset), np.minimum(far, 15))

@@ -210,7 +210,7 @@ def _name_modules(objects: dict[int, Any], names: dict[int, str]) -> None:
     for path, module in list(nnx.iter_graph(objects)) if objects else ():
         if isinstance(module, nnx.Module):
             scope = MODULE_SCOPE + "/".join([names[path[0]], *map(str, path[1:])])
-            cls = type(module)
+            cls: Any = type(module)
             methods = {
                 name: _in_scope(method, scope)
                 for name, method in inspect.getmembers_static(cls, inspect.isfunction)

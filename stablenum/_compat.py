@@ -8,7 +8,7 @@ import jax
 from jax.extend import core
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, list[Any]]:
+def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     """Returns a jaxpr and its constants. On JAX 0.10 only a `ClosedJaxpr` has any."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 

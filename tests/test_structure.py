@@ -32,5 +32,5 @@ def test_no_private_imports(private):
 
 
 def test_importing_loads_neither_flax_nor_orbax():
-    code = "import sys, stablenum\nprint({'flax', 'orbax'} & set(sys.modules), stablenum.linen.BatchNorm.__name__)"
-    assert finish(start_python("-c", code)).strip() == "set() BatchNorm"
+    code = "import sys, stablenum as sn; print({'flax', 'orbax'} & set(sys.modules), sn.linen.__name__)"
+    assert finish(start_python("-c", code)).strip() == "set() stablenum.linen"

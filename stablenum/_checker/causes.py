@@ -233,7 +233,7 @@ def _overflow(facts: Facts) -> Explanation | None:
     if facts.inside("norm", "vector_norm") and not facts.backward:
         hint = _use("safe_norm")
     elif facts.in_optimizer:
-        hint = "a gradient is huge: put sn.safe_clip_by_global_norm before the optimizer, or wrap it in sn.skip_nonfinite"
+        hint = "put sn.safe_clip_by_global_norm before the optimizer, or wrap that in sn.skip_nonfinite"
     elif facts.primitive in ("exp", "expm1", "exp2"):
         hint = (
             "stay in log space (sn.safe_softmax, sn.safe_logsumexp, jax.nn.softplus), or bound the exponent"
@@ -241,7 +241,7 @@ def _overflow(facts: Facts) -> Explanation | None:
     elif half:
         hint = "keep this result and what follows it in float32, or use bfloat16"
     else:
-        hint = "rescale the operands; if they grow from step to step, lower the learning rate or clip the gradients"
+        hint = "rescale the operands; if they grow with each step, lower the learning rate or clip"
     return Explanation(f"{name} overflow", hint, details)
 
 

@@ -207,8 +207,8 @@ def _read_manifest(folder: pathlib.Path) -> dict[str, Any]:
         raise DumpError(f"{folder} is not a stablenum dump: its {_MANIFEST} belongs to something else.")
     if manifest["format_version"] > FORMAT_VERSION:
         raise DumpError(
-            f"{folder} has the newer format version {manifest['format_version']}, and this stablenum reads up "
-            f"to {FORMAT_VERSION}. Upgrade stablenum."
+            f"{folder} has the newer format version {manifest['format_version']}, and this stablenum "
+            f"reads up to {FORMAT_VERSION}. Upgrade stablenum."
         )
     return manifest
 
@@ -229,7 +229,7 @@ def _array(entry: dict[str, Any], stored: dict[str, np.ndarray]) -> Any:
     dtype = jnp.dtype(entry["dtype"])
     x = np.asarray(stored[entry["key"]], dtype) if "key" in entry else np.zeros(entry["shape"], dtype)
     if "prng" in entry:
-        return jax.random.wrap_key_data(x, impl=entry["prng"])
+        return jax.random.wrap_key_data(jnp.asarray(x), impl=entry["prng"])
     if entry["numpy"] or jax.dtypes.canonicalize_dtype(dtype) != dtype:  # Without x64, JAX would round it.
         return x
     if entry["weak"] and x.size and (weak := jnp.full(x.shape, x.flat[0].item())).dtype == dtype:
@@ -260,7 +260,7 @@ def _fill(like: Any, values: list[Any], paths: list[str]) -> Inputs:
         spread = sharding is not None and len(sharding.device_set) > 1 and jnp.shape(value) == template.shape
         return jax.device_put(value, sharding) if spread else value
 
-    filled = jax.tree.structure(tree).unflatten(map(place, (leaf for _, leaf in named), values))
+    filled = jax.tree.unflatten(jax.tree.structure(tree), map(place, (leaf for _, leaf in named), values))
     return arguments._replace(
         args=filled["args"], kwargs=filled["kwargs"], state=filled["objects"]
     ).restore()[:2]

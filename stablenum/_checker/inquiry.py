@@ -158,13 +158,14 @@ class _Inquiry:
         return any(isinstance(s, jax.NamedSharding) and s.mesh.size > 1 and s.mesh.auto_axes for s in given)
 
     def masked(self) -> tuple[Origin, ...]:
-        runs, dropped = [], self._survey(-1, census=True).log.dropped
+        runs: list[Evidence] = []
+        dropped = self._survey(-1, census=True).log.dropped
         for _ in range(_MOST_MASKED + _MOST_ORIGINS):
             if dropped and len(runs) < _MOST_MASKED:
                 run = self._survey(keys.decode(dropped), census=True, blame=keys.FAULT | keys.NAN)
                 site, dropped = self.replay.sites[run.log.site], run.log.dropped
-                # Libraries keep NaN literals for cases that do not arise. An origin's twin is no news either.
-                runs += [run] * (not run.seen().element and site.kind != "constant")
+                if not run.seen().element and not _is_deliberate(site):
+                    runs.append(run)
         found = self._describe(runs, anytime=True)
         # An infinite input is a mask or a bound.
         return tuple(o for o in found if o.count and (o.phase != "input" or o.value != o.value))
@@ -211,6 +212,13 @@ class _Inquiry:
         return Verdict(
             Report(outputs=failed, origins=tuple(reached), notes=notes, masked=masked), intended
         ), not missed and not extra
+
+
+def _is_deliberate(site: Site) -> bool:
+    """Libraries keep NaN literals for cases that do not arise, and our safe functions drop overflows."""
+    return site.kind == "constant" or any(
+        source.package_of(f) == "stablenum" and "_optax" not in f.file for f in source.stack(site.node)
+    )
 
 
 def _suspects(reached: Sequence[Origin], masked: Sequence[Origin]) -> tuple[Origin, ...]:

@@ -81,7 +81,7 @@ def describe(finding: Finding, phases: Phases) -> Origin:
     if seen and (lost := finding.underflow):
         cause += ", where the 0 is an underflow"
         details["Underflow"] = (
-            f"{lost.name} fell below the range of {lost.eqn.outvars[0].aval.dtype}{_at(lost)}"  # type: ignore[attr-defined]
+            f"{lost.name} fell below the range of {lost.eqn.outvars[0].aval.dtype}{_at(lost)}"
         )
     if finding.turned and value == value:
         details["Spread"] = "became NaN" + _at(finding.turned.node)
@@ -105,7 +105,7 @@ def describe(finding: Finding, phases: Phases) -> Origin:
         shard=shard,
         cause=cause,
         details=details,
-        hint=" ".join(filter(None, (hint and f"{hint}.", finding.curable and STABILIZE_HINT))),
+        hint=" ".join(filter(None, (hint and f"{hint}.", STABILIZE_HINT if finding.curable else ""))),
     )
 
 

@@ -28,7 +28,8 @@ class Planner:
     """
 
     def __init__(self, step: Callable[..., Any]) -> None:
-        self.step, self._bound = step, ((), {})
+        self.step = step
+        self._bound: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
         # NNX objects that a partial or a method holds are changed by the step, so they become arguments.
         if isinstance(step, functools.partial) and _calls.holds_objects((step.args, step.keywords)):
             self.step, self._bound = step.func, (step.args, step.keywords)
@@ -121,8 +122,8 @@ class Planner:
 
 def inside_transformation() -> TypeError:
     return TypeError(
-        "`guard` and `diagnose` read their results on the host, so they cannot run inside jax.jit, grad, vmap "
-        "or scan. Put `guard` outermost, as in sn.guard(jax.jit(step)), or use the pure form:\n"
+        "`guard` and `diagnose` read their results on the host, so they cannot run inside jax.jit, grad, "
+        "vmap or scan. Put `guard` outermost, as in sn.guard(jax.jit(step)), or use the pure form:\n"
         "    status, out = jax.jit(sn.checked(step))(*args)\n"
         "    status.throw()"
     )

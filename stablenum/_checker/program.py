@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from stablenum import _calls, _compat, _finite
 from stablenum._checker.policy import Policy
@@ -67,9 +68,9 @@ class Program:
     def run(self, arrays: Sequence[Any]) -> tuple[list[Any], jax.Array, list[Any]]:
         """Returns the results, the grade of each mark in `alarms`, and the tapes of `io_callback`s."""
         monitor = _Monitor(self)
-        if not monitor.watched:
-            return jax.extend.core.jaxpr_as_fun(self.jaxpr)(*arrays), *monitor.state
-        return monitor.run(self.body, arrays), *monitor.state
+        outs = monitor.run(self.body, arrays) if monitor.watched else core.jaxpr_as_fun(self.jaxpr)(*arrays)
+        marked, tapes = monitor.state
+        return outs, marked, tapes
 
     def limits(self, intended: frozenset[str] = frozenset()) -> list[int]:
         """Returns the worst grade that passes, for each of `paths`."""

@@ -138,7 +138,9 @@ def html(report: Report) -> str:
         f'<td style="{cell}">{escape(value)}</td></tr>'
         for label, value in _rows(report)
     )
-    parts.append(f'<table style="border-collapse:collapse;margin:.4em 0">{"".join(rows)}</table>')
+    parts.append(
+        f'<table style="border-collapse:collapse;color:inherit;font:inherit">{"".join(rows)}</table>'
+    )
     if origin and origin.hint:
         parts.append(f"<div><strong>Fix:</strong> {escape(origin.hint)}</div>")
     if origin and origin.stack:

@@ -106,11 +106,11 @@ class Replay:
         notes = list(self._doubts)
         if self.options.coarse:
             notes.append(
-                "The tracer followed whole arrays, so it may blame a harmless NaN beside the guilty one."
+                "The tracer followed whole arrays, so it may blame a harmless NaN beside the real one."
             )
         if evidence.log.blurred >= 0 and (node := self.sites[evidence.log.blurred].node):
             notes.append(
-                f"The fault passed through `{node.name}`, whose elements the tracer cannot follow one by one. "
+                f"The fault passed through `{node.name}`, whose elements the tracer cannot follow. "
                 "Another fault that entered it could be the guilty one."
             )
         if self.is_saturated(evidence):

@@ -196,7 +196,9 @@ def _number(x: Any) -> Any:
 
 
 def _origin(data: dict[str, Any]) -> Origin:
-    fields = {name: tuple(value) if isinstance(value, list) else value for name, value in data.items()}
+    fields: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in data.items()
+    }
     fields["stack"] = tuple(Frame(**frame) for frame in data["stack"])
     fields["operands"], fields["value"] = tuple(map(_number, data["operands"])), _number(data["value"])
     return Origin(**fields)

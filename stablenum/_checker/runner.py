@@ -113,7 +113,7 @@ class Runner:
         return call
 
     def _run_as_it_is(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Call:
-        """Checks the outputs of a step that only runs eagerly. If the step is broken, this raises its error."""
+        """Checks the outputs of a step that only runs eagerly. A broken step raises its own error here."""
         call.outs = self.step(*args, **kwargs)
         note = (
             "The step cannot be traced, so only what it returns is checked and no origin can be named. "

@@ -85,7 +85,7 @@ def rebuild(data: Any, fetch: Callable[[dict[str, Any]], Any]) -> Any:
         return _CONTAINERS[kind](items)
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](zip((rebuild(key, fetch) for key in data["keys"]), items, strict=True))
-    cls = _imported(data)
+    cls: Any = _imported(data)
     if kind == "namedtuple":
         if cls and issubclass(cls, tuple) and list(getattr(cls, "_fields", ())) == data["fields"]:
             return tuple.__new__(cls, items)
@@ -98,7 +98,7 @@ def rebuild(data: Any, fetch: Callable[[dict[str, Any]], Any]) -> Any:
         and dataclasses.is_dataclass(cls)
         and [f.name for f in dataclasses.fields(cls)] == data.get("fields")
     ):
-        node: Any = object.__new__(cls)
+        node: Any = object.__new__(cls)  # type: ignore[arg-type]
         for name, item in zip(data["fields"], items, strict=True):
             object.__setattr__(node, name, item)
         return node

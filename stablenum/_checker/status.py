@@ -47,7 +47,7 @@ class Status:
     _replay: Replay | None = dataclasses.field(repr=False)
 
     def report(self) -> Report:
-        """Returns the report on the first failure. Its `step` is that failure's index along the first axis."""
+        """Returns the report on the first failure. Its `step` is the index along the first axis."""
         if isinstance(self.ok, jax.core.Tracer):
             raise TypeError(
                 "A status is read on the host. Return it from the jitted function and call .throw() there, "

@@ -14,13 +14,13 @@ from jax.extend import core, source_info_util
 from jax.sharding import PartitionSpec
 
 from stablenum import _compat
-from stablenum._jaxpr.nodes import Body, Node
+from stablenum._jaxpr.nodes import Body, Equation, Node
 from stablenum._mesh import spread_like, vary
 
 Box = Any  # A value with whatever a subclass keeps beside it.
 
 
-def bind(eqn: core.JaxprEqn, values: Sequence[Any], **changes: Any) -> list[Any]:
+def bind(eqn: Equation, values: Sequence[Any], **changes: Any) -> list[Any]:
     """Applies the equation's primitive to other values."""
     out = eqn.primitive.bind(*values, **eqn.primitive.get_bind_params({**eqn.params, **changes}))
     return list(out) if eqn.primitive.multiple_results else [out]
@@ -91,7 +91,7 @@ class Evaluator:
         def read(atom: Any, reader: Node | None, role: str) -> Box:
             if not isinstance(atom, core.Literal):
                 return env[atom]
-            return self.lift(atom.val, reader, "closure" if atom.aval.ndim else role)
+            return self.lift(atom.val, reader, "closure" if jnp.ndim(atom.val) else role)
 
         for node in body.nodes:
             with self._at(node):

@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend import core
 
 from stablenum import _compat
 from stablenum._jaxpr.primitives import IDENTITIES, MOVES, names
+
+Equation = Any  # A `JaxprEqn`, whose own annotations hide the shapes and dtypes of its operands.
 
 # Primitives that pass their operands to one inner jaxpr, and the parameter that holds it.
 CALLS = {
@@ -37,7 +38,7 @@ _HAVE_RULES = names("stablenum_scale stablenum_forward_only")
 class Body:
     """The equations of one jaxpr, inside `parent`.
 
-    With `expand`, a primitive from outside JAX that is implemented in JAX has that implementation as its body.
+    With `expand`, a primitive from outside JAX that is written in JAX has that code as its body.
     """
 
     def __init__(self, jaxpr: Any, parent: Node | None = None, expand: bool = False) -> None:
@@ -66,7 +67,7 @@ class Body:
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    eqn: core.JaxprEqn
+    eqn: Equation
     parent: Node | None
     expand: bool
 
@@ -106,7 +107,7 @@ class Node:
             return []
         same = [(a.shape, a.dtype) for a in jaxpr.out_avals] == [
             (v.aval.shape, v.aval.dtype) for v in self.eqn.outvars
-        ]  # type: ignore[attr-defined]
+        ]
         calls_itself = any(node.name == self.name for node in Body(jaxpr).walk())
         return [jaxpr] if same and not calls_itself else []
 

@@ -17,6 +17,8 @@ from stablenum._jaxpr.primitives import names
 
 # `jax.numpy` wraps these one to one, so what shares their traceback is their derivative.
 _SINGLE = names("sqrt rsqrt cbrt pow integer_pow log log1p asin acos acosh atanh atan2 div tan erf_inv")
+_AD = ("jax._src.interpreters.ad", "jax._src.custom_derivatives")
+_RULE_CALLERS = ("process_", "_flatten_jvp", "_flatten_fwd", "standard_jvp")
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _PREPARATION = ("convert_element_type", "broadcast_in_dim", "pvary")
 
@@ -40,16 +42,13 @@ def _place(node: Node) -> _Place:
     traceback = node.eqn.source_info.traceback
     anchor: list[Any] = []
     in_rule = builtin = False
-    for code, address in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+    frames: Any = zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    for code, address in frames:
         if not source.is_machinery(code.co_filename):
             anchor.append((code, address))
-        elif anchor and code.co_name.startswith(("process_", "_flatten_jvp", "_flatten_fwd", "standard_jvp")):
-            if source.module_of(code.co_filename) in (
-                "jax._src.interpreters.ad",
-                "jax._src.custom_derivatives",
-            ):
-                in_rule, anchor = True, []
-                builtin |= code.co_name.startswith("standard_jvp")
+        elif anchor and code.co_name.startswith(_RULE_CALLERS) and source.module_of(code.co_filename) in _AD:
+            in_rule, anchor = True, []
+            builtin |= code.co_name.startswith("standard_jvp")
     return _Place(tuple(anchor), in_rule, builtin)
 
 

@@ -51,9 +51,8 @@ def is_machinery(file: str) -> bool:
     module = module_of(file) or ""
     parts = module.split(".")
     if parts[:2] == ["jax", "_src"]:
-        return (
-            len(parts) == 3 and parts[2] != "random" or parts[2] == "interpreters" or "control_flow" in parts
-        )
+        in_core = len(parts) == 3 and parts[2] != "random"
+        return in_core or parts[2] == "interpreters" or "control_flow" in parts
     ours = ("stablenum._jaxpr", "stablenum._checker", "stablenum._stabilize", "stablenum._calls")
     return module.startswith((*ours, "python", "jaxtyping", "flax.core", "flax.linen.module")) or (
         module.startswith("flax.") and "transforms" in parts
@@ -117,7 +116,7 @@ def written_by_library(node: Node | None, default: bool) -> bool:
         passes_on = module.startswith(("jax._src.lax", "jax._src.numpy")) or "_scatter_" in frame.function
         if is_machinery(frame.file) or passes_on:
             continue
-        if package_of(frame) in (None, "optax", "flax", "stablenum", "optimistix", "jaxopt"):
+        if package_of(frame) in (None, "optax", "flax", "optimistix", "jaxopt"):
             return False
         frames = stack(node)
         depth = user_depth(frames)

@@ -13,12 +13,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 
 from stablenum._jaxpr.evaluate import bind
+from stablenum._jaxpr.nodes import Equation
 from stablenum._mesh import spread_like
 
-Formula = Callable[[core.JaxprEqn, list[Any], list[Any]], tuple[list[Any], list[Any]]]
+Formula = Callable[[Equation, list[Any], list[Any]], tuple[list[Any], list[Any]]]
 _matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
@@ -26,16 +26,16 @@ def _total(terms: list[Any], like: Any) -> list[Any]:
     return [functools.reduce(lax.add, [spread_like(term, like) for term in terms])]
 
 
-def _divide(eqn: core.JaxprEqn, xs: list[Any], ts: list[Any]) -> Any:
+def _divide(eqn: Equation, xs: list[Any], ts: list[Any]) -> Any:
     """JAX multiplies by `y**-2`, which overflows long before the slope `x / y**2` does."""
-    (x, y), (dx, dy), (out,) = xs, ts, bind(eqn, xs)
+    y, (dx, dy), (out,) = xs[1], ts, bind(eqn, xs)
     terms = [] if dx is None else [lax.div(dx, y)]
     if dy is not None:
         terms.append(lax.div(lax.mul(lax.neg(dy), out), y))
     return [out], _total(terms, out)
 
 
-def _arctan2(eqn: core.JaxprEqn, xs: list[Any], ts: list[Any]) -> Any:
+def _arctan2(eqn: Equation, xs: list[Any], ts: list[Any]) -> Any:
     """`x**2 + y**2` underflows to a false singularity."""
     (out,) = bind(eqn, xs)
     size = lax.stop_gradient(jnp.maximum(*map(abs, xs)))
@@ -49,7 +49,7 @@ def _adjoint(x: jax.Array) -> jax.Array:
     return x.mT.conj()
 
 
-def _svd(eqn: core.JaxprEqn, xs: list[Any], ts: list[Any]) -> Any:
+def _svd(eqn: Equation, xs: list[Any], ts: list[Any]) -> Any:
     """Splits the rotation of U and V into the part they share and the part that turns one against the other.
 
     Only the first is singular at repeated values. JAX's formula mixes the two, and so loses the
@@ -76,8 +76,8 @@ def _outside(basis: jax.Array, x: jax.Array) -> jax.Array:
     return x - _matmul(basis, _matmul(_adjoint(basis), x))
 
 
-def _qr(eqn: core.JaxprEqn, xs: list[Any], ts: list[Any]) -> Any:
-    """Holds still the columns of Q that a zero pivot leaves free, and keeps `dQ R + Q dR = dA` on their span."""
+def _qr(eqn: Equation, xs: list[Any], ts: list[Any]) -> Any:
+    """Holds still the columns of Q that a zero pivot leaves free, and keeps `dQ R + Q dR = dA`."""
     (da,), (q, r) = ts, bind(eqn, xs)
     k = q.shape[-1]
     eye = jnp.broadcast_to(jnp.eye(k, dtype=bool), r[..., :k].shape)
@@ -90,14 +90,14 @@ def _qr(eqn: core.JaxprEqn, xs: list[Any], ts: list[Any]) -> Any:
     return [q, r], [_matmul(q, turn) + _outside(q, moved), _matmul(_adjoint(q), da) - _matmul(turn, r)]
 
 
-def formula(eqn: core.JaxprEqn) -> Formula | None:
+def formula(eqn: Equation) -> Formula | None:
     name, params = eqn.primitive.name, eqn.params
     if name == "div":
         return _divide
     if name == "atan2" and not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.complexfloating):
         return _arctan2
     if name in ("svd", "qr"):
-        rows, columns = eqn.invars[0].aval.shape[-2:]  # type: ignore[attr-defined]
+        rows, columns = eqn.invars[0].aval.shape[-2:]
         if name == "svd" and params["compute_uv"] and params["subset_by_index"] is None:
             return _svd if rows == columns or not params["full_matrices"] else None
         if name == "qr" and not params["pivoting"]:

@@ -43,7 +43,7 @@ def _derivative_of(exact: Flat, args: Sequence[Any], tangents: Sequence[Any], ou
 
 
 def _standing_for(exact: Flat, cheap: list[Any], args: Sequence[Any], check: bool) -> list[Any]:
-    """Returns `cheap`, which stands for `exact(*args)` and has its derivatives. With `check`, only if finite."""
+    """Returns `cheap` with the derivatives of `exact(*args)`. With `check`, only if it is finite."""
 
     @jax.custom_jvp
     def choose(cheap: list[Any], args: list[Any]) -> list[Any]:
@@ -132,16 +132,14 @@ def _leave_batch(args: Any, dims: Any, *, linear: _Linear) -> Any:
     return outs, [0] * len(outs)
 
 
-def _primitive(name: str, impl: Flat, abstract: Flat, *rules: Any) -> core.Primitive:
+def _primitive(name: str, impl: Flat, abstract: Flat, jvp: Any, transpose: Any, batch: Any) -> core.Primitive:
     primitive = core.Primitive(f"stablenum_{name}")
     primitive.multiple_results = True
     primitive.def_impl(impl)
     primitive.def_abstract_eval(abstract)
     mlir.register_lowering(primitive, mlir.lower_fun(impl, multiple_results=True))
-    for table, rule in zip(
-        (ad.primitive_jvps, ad.primitive_transposes, batching.primitive_batchers), rules, strict=True
-    ):
-        table[primitive] = rule
+    ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp, transpose
+    batching.primitive_batchers[primitive] = batch
     return primitive
 
 

@@ -155,7 +155,7 @@ def contraction(node: Node, values: Sequence[Any], linear: int) -> Any:
 
 
 def _pivoted_matrices(node: Node) -> list[int]:
-    """Returns the operands that are triangular factors, so that a zero on their diagonal is a division by zero."""
+    """Returns the operands that are triangular factors, whose diagonals are divided by."""
     if node.name == "triangular_solve":
         return [] if node.eqn.params["unit_diagonal"] else [0]
     if node.name != "custom_linear_solve":
@@ -165,7 +165,7 @@ def _pivoted_matrices(node: Node) -> list[int]:
     if "triangular_solve" not in inner or inner & {"lu", "cholesky", "qr", "while"}:
         return []
     lengths = node.eqn.params["const_lengths"]
-    shapes = {i: node.eqn.invars[i].aval.shape for i in range(lengths.matvec + lengths.vecmat, sum(lengths))}  # type: ignore[attr-defined]
+    shapes = {i: node.eqn.invars[i].aval.shape for i in range(lengths.matvec + lengths.vecmat, sum(lengths))}
     return [i for i, shape in shapes.items() if len(shape) > 1 and shape[-1] == shape[-2]]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -136,7 +137,7 @@ def _tangents(node: Node, operands: list[Any], moving: dict[int, Any], outs: lis
     rule = Body(jax.make_jaxpr(plain)(xs, ts))
     terms = mender.run(rule, [*map(Term, xs), *(Term(t, linear=True) for t in ts)])
     # What was zeroed or dropped across elements may have served a result that is not finite.
-    zeroed = functools.reduce(jnp.logical_or, mender.zeroed, False)
+    zeroed: Any = functools.reduce(operator.or_, mender.zeroed, jnp.array(False))
     dropped = [
         (~finite(operands[i])).any()
         for i, t in moving.items()
@@ -150,7 +151,7 @@ def _tangents(node: Node, operands: list[Any], moving: dict[int, Any], outs: lis
                 tangent, jnp.where(zeroed & ~finite(out), jnp.nan, 1).astype(out.dtype), out
             )
         if term.linear and (mender.zeroed or dropped):
-            hidden = functools.reduce(jnp.logical_or, dropped, zeroed)
+            hidden = functools.reduce(operator.or_, dropped, zeroed)
             tangent = products.forward_only(tangent, hidden & ~finite(out), spoil=True)
         return tangent
 
@@ -193,7 +194,7 @@ def _with_vjp(node: Node, fixed: list[Any], positions: list[int]) -> Callable[..
 def _dense(cotangent: Any) -> Any:
     if not isinstance(cotangent, SymbolicZero):
         return cotangent
-    aval = cotangent.aval
+    aval: Any = cotangent.aval
     return (
         jax.interpreters.ad.zeros_like_aval(aval)
         if is_inexact(aval)

@@ -192,7 +192,7 @@ def _keep(new: Record, old: Record, target: Target, number: Any) -> Record:
 
 @jax.jit
 def _take(out: Any, key: Key | None, operands: list[Any], zero: Key | None, floor: Any) -> tuple[Any, ...]:
-    """Counts the faults born in `out` and reads the first from `floor` on, by a reduction, which shards well."""
+    """Counts the faults born in `out`, and reads the first from `floor` on. A reduction shards well."""
     born = ~jnp.isfinite(widen(out))
     born = born if key is None else born & ~keys.inherits(out, key)
     element, numbers = keys.elements(out), [widen(out), *operands]

@@ -17,6 +17,7 @@ from jax.extend import core
 
 from stablenum._finite import widen
 from stablenum._jaxpr.evaluate import bind
+from stablenum._jaxpr.nodes import Equation
 from stablenum._jaxpr.primitives import ELEMENTWISE, MOVES, TAME, names
 from stablenum._mesh import largest, manual_axes, spread_like, vary
 from stablenum._tracer import keys
@@ -25,12 +26,12 @@ from stablenum._tree import is_inexact
 
 
 class Operation(NamedTuple):
-    eqn: core.JaxprEqn
+    eqn: Equation
     values: list[Any]
     keys: list[Any]  # None for an operand that is not a float.
     outs: list[Any]
     tangents: tuple[int, ...]  # The operands that may be tangents or cotangents. Empty in the forward phase.
-    constants: list[str | None]  # The kind of each operand that is a non-finite literal.
+    constants: list[str | None]  # The kind of each non-finite literal.
     ranking: Ranking = Ranking()
 
 
@@ -45,12 +46,11 @@ _CHOICES = names("""
 COPIES = _CHOICES | MOVES | names("abs real imag conj complex convert_element_type reduce_precision gather")
 # These can lose an element, or make a finite one of one that is not.
 DISCARDS = _CHOICES | names("""
-    select_n slice dynamic_slice dynamic_update_slice gather scatter split unstack real imag sign exp exp2 expm1
-    div rem rsqrt pow integer_pow tanh logistic erf erfc atan atan2 stablenum_scale""")
+    select_n slice dynamic_slice dynamic_update_slice gather scatter split unstack real imag sign exp exp2
+    expm1 div rem rsqrt pow integer_pow tanh logistic erf erfc atan atan2 stablenum_scale""")
 CAN_UNDERFLOW = names("exp exp2 mul div square integer_pow pow logistic erfc convert_element_type")
-KEEPS_ZERO = CAN_UNDERFLOW | names(
-    "add add_any sub neg abs sqrt max min reduce_sum reduce_max cumsum psum psum_invariant"
-)
+KEEPS_ZERO = CAN_UNDERFLOW | names("""
+    add add_any sub neg abs sqrt max min reduce_sum reduce_max cumsum psum psum_invariant""")
 MATRIX_FUNCTIONS = names("""
     cholesky cholesky_update eig eigh geqrf geqp3 hessenberg householder_product lu qr schur svd
     tridiagonal tridiagonal_solve symmetric_product""")
@@ -118,7 +118,7 @@ def _cumulative(op: Operation) -> list[Any]:
 
 def _window(op: Operation) -> list[Any]:
     fields = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
-    window = [op.eqn.params.get(name) for name in fields]
+    window: list[Any] = [op.eqn.params.get(name) for name in fields]
     return [lax.reduce_window(op.keys[0], NONE, lax.max, *window)] * len(op.outs)
 
 
@@ -318,7 +318,7 @@ def inherited(op: Operation, coarse: bool = False) -> tuple[list[Any], bool]:
     return _default(op), False
 
 
-def fills(eqn: core.JaxprEqn) -> bool:
+def fills(eqn: Equation) -> bool:
     """Tells whether a gather answers an index that is out of range with a value that is not finite."""
     value = eqn.params["fill_value"]
     return eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and (
@@ -326,33 +326,33 @@ def fills(eqn: core.JaxprEqn) -> bool:
     )
 
 
-def keeps_keys(eqn: core.JaxprEqn) -> bool:
+def keeps_keys(eqn: Equation) -> bool:
     """Tells whether each element of the result is finite, infinite or NaN exactly when the operand's is."""
     name = eqn.primitive.name
     if name not in ("neg", "abs", "floor", "ceil", "round", "conj", "convert_element_type"):
         return False
-    old, new = (atom.aval.dtype for atom in (eqn.invars[0], eqn.outvars[0]))  # type: ignore[attr-defined]
+    old, new = (atom.aval.dtype for atom in (eqn.invars[0], eqn.outvars[0]))
     if not jnp.issubdtype(new, jnp.inexact) or jnp.issubdtype(old, jnp.complexfloating):
         return old == new
     if not jnp.issubdtype(old, jnp.inexact):
-        return old == bool or new.itemsize >= 4
+        return old.kind == "b" or new.itemsize >= 4
     return old == new or jnp.finfo(new).bits > max(jnp.finfo(old).bits, 16)
 
 
-def harmless_literal(eqn: core.JaxprEqn) -> bool:
-    """Tells whether this scales by or adds a small literal, which leaves every element as finite as it was."""
+def harmless_literal(eqn: Equation) -> bool:
+    """Tells whether this scales by or adds a small literal, which leaves each element as finite as before."""
     out: Any = eqn.outvars[0].aval
     if eqn.primitive.name not in ("mul", "add", "sub") or not jnp.issubdtype(out.dtype, jnp.floating):
         return False
-    literals = [atom.val for atom in eqn.invars if isinstance(atom, core.Literal) and not atom.aval.ndim]
-    return (
+    literals = [atom.val for atom in eqn.invars if isinstance(atom, core.Literal) and not np.ndim(atom.val)]
+    return bool(
         out.dtype.itemsize > 1
         and len(literals) == 1
         and jnp.finfo(out.dtype).tiny <= abs(float(literals[0])) <= 1
     )
 
 
-def is_tame(eqn: core.JaxprEqn) -> bool:
+def is_tame(eqn: Equation) -> bool:
     """Tells whether a primitive cannot be the first to leave the finite numbers."""
     return eqn.primitive.name in TAME | _CHOICES or keeps_keys(eqn)
 

@@ -99,7 +99,7 @@ class Survey(Walker):
     def _keys(
         self, site: Site | None, out: Any, key: Key | None, copies: Any, curable: Any = False
     ) -> Key | None:
-        """Passes `key` on to `out`, and blames `site` for each non-finite element that it does not explain."""
+        """Passes `key` on to `out`, and blames `site` for the bad elements that it does not explain."""
         if site is None:
             return None if key is None else self._coarsen(out, _pass_on(out, key, self.query.ranking, copies))
         time = np.int32(len(self.sites))

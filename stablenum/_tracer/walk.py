@@ -117,7 +117,10 @@ class Walker(Evaluator, abc.ABC):
     def lift(self, value: Any, reader: Node | None, role: str) -> Any:
         if not holds_floats(value):
             return Shadowed(value)
-        if not isinstance(value, jax.core.Tracer) and getattr(value, "is_fully_addressable", True):
+        on_one_device = not isinstance(value, jax.core.Tracer) and (
+            not isinstance(value, jax.Array) or len(value.devices()) == 1
+        )
+        if on_one_device:
             data = np.asarray(value)
             data = data.astype(np.float32) if data.itemsize < 4 else data
             finite, has_nan = np.isfinite(data), np.isnan(data).any()

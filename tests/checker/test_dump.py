@@ -17,6 +17,7 @@ from stablenum._checker import dump
 from tests.support import assert_close, failure, finish, four_devices, mesh, start_python
 
 BAD = jnp.array([1.0, -1.0, 2.0, 3.0])
+IMPORTS = "import sys, jax.numpy as jnp, stablenum as sn"
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +69,8 @@ def test_objects_with_code_need_a_template(tmp_path):
 def test_another_process_with_fewer_devices_reproduces_the_report(tmp_path):
     x = jax.device_put(BAD, NamedSharding(mesh(), PartitionSpec("data")))
     error = failure(jnp.log, x, dump=tmp_path)
-    code = "import sys, jax.numpy as jnp, stablenum as sn\no = sn.diagnose(jnp.log, *sn.load_dump(sys.argv[1]).inputs[0]).origin\nprint(o.cause, o.index)"
+    code = f"{IMPORTS}; o = sn.diagnose(jnp.log, *sn.load_dump(sys.argv[1]).inputs[0]).origin"
+    code += "; print(o.cause, o.index)"
     assert finish(start_python("-c", code, error.dump)).strip() == f"{error.report.origin.cause} (1,)"
     assert sn.load_dump(tmp_path, like=((x,), {})).inputs[0][0].sharding == x.sharding
 
@@ -99,7 +101,8 @@ def test_a_full_disk_leaves_nothing_behind(tmp_path, monkeypatch):
 
 
 def test_a_writer_that_is_killed_leaves_nothing_that_opens_half(tmp_path):
-    code = "import sys, jax.numpy as jnp, stablenum as sn\nsn.guard(lambda x, big: jnp.log(x), dump=sys.argv[1])(-jnp.ones(1), jnp.sin(jnp.arange(2e7)))"
+    code = f"{IMPORTS}; step = sn.guard(lambda x, big: jnp.log(x), dump=sys.argv[1])"
+    code += "; step(-jnp.ones(1), jnp.sin(jnp.arange(2e7)))"
     with start_python("-c", code, tmp_path) as writer:
         while writer.poll() is None and not list(tmp_path.glob("*/arrays*")):
             time.sleep(0.005)

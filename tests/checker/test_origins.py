@@ -207,3 +207,17 @@ def test_a_zero_that_is_an_underflow_is_called_one(x, underflow):
     assert origin.cause.startswith("0/0")
     assert ("underflow" in origin.cause) == underflow
     assert origin.details.get("Underflow", "").endswith(f":{origin.line - 1}") == underflow
+
+
+def test_safe_functions_pass_a_fault_on_and_add_nothing_to_the_masked():
+    def f(x):
+        y = jnp.sqrt(x)
+        functions = sn.safe_log, sn.safe_norm, sn.safe_std, sn.safe_softmax, sn.safe_normalize
+        return [g(y) for g in functions], sn.safe_divide(y, 0.0), sn.safe_norm(1e30 * abs(x))
+
+    report = sn.diagnose(f, X)
+    assert (len(report.outputs), [o.source for o in report.origins], report.masked) == (
+        6,
+        ["y = jnp.sqrt(x)"],
+        (),
+    )
