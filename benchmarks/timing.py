@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-TURNS = 21
+TURNS = 13
 TURN_SECONDS = 0.12
 
 Loop = Callable[[int], Any]  # Makes that many calls, and returns the last result.
@@ -49,8 +49,8 @@ def per_call(loop: Loop, count: int) -> float:
 def turns(bare: Loop, other: Loop) -> list[tuple[float, float]]:
     """Returns the seconds per call of both, for each turn."""
     for loop in (bare, other):
-        per_call(loop, 3)
-    count = max(4, round(TURN_SECONDS / per_call(bare, 5)))
+        per_call(loop, 2)
+    count = max(2, round(TURN_SECONDS / per_call(bare, 2)))
     return [(per_call(bare, count), per_call(other, count)) for _ in range(TURNS)]
 
 

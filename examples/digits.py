@@ -29,8 +29,7 @@ def standardise_safely(images, mean, spread):
 class Classifier(nn.Module):
     @nn.compact
     def __call__(self, x, training):
-        for _ in range(2):
-            x = nn.relu(sn.linen.BatchNorm(use_running_average=not training, momentum=0.9)(nn.Dense(128)(x)))
+        x = nn.relu(nn.BatchNorm(use_running_average=not training, momentum=0.9)(nn.Dense(256)(x)))
         return nn.Dense(10)(x)
 
 
@@ -46,7 +45,7 @@ def train(prepare):
     mean, spread = x.mean(0), x.std(0)
     model = Classifier()
     variables = jax.jit(model.init, static_argnums=2)(jax.random.key(0), x[:2], False)
-    tx = optax.chain(sn.safe_clip_by_global_norm(1.0), optax.adamw(2e-3))
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(2e-3))
     state = State.create(apply_fn=model.apply, tx=tx, **variables)
 
     @sn.guard

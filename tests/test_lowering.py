@@ -4,9 +4,10 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 import stablenum as sn
 from stablenum._checker.policy import Policy
@@ -35,7 +36,7 @@ def train(w, x):
 
 def fast_path(w, x):
     runner = Runner(jax.grad(loss), Policy())
-    layout, _, _ = runner.planner.flatten((jnp.ones(w.shape), jnp.ones(x.shape)), {})
+    layout, _, _ = runner.planner.flatten((np.ones(w.shape, "f"), np.ones(x.shape, "f")), {})
     return runner.compiled(layout, frozenset(), [], w, x)
 
 
@@ -49,7 +50,11 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize("devices", [1, 8])
 def test_lowering(name, devices):
-    rows = NamedSharding(AbstractMesh((devices,), ("data",)), PartitionSpec("data")) if devices > 1 else None
+    rows = (
+        NamedSharding(AbstractMesh((devices,), ("data",), (AxisType.Auto,)), PartitionSpec("data"))
+        if devices > 1
+        else None
+    )
     shapes = jax.ShapeDtypeStruct((4, 4), "float32"), jax.ShapeDtypeStruct((16, 4), "float32", sharding=rows)
     flat = jax.jit(lambda *args: jax.tree.leaves(FUNCTIONS[name](*args)))
     exported = jax.export.export(flat, platforms=["cpu", "cuda", "tpu"])(*shapes)

@@ -45,7 +45,7 @@ def safe_clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformatio
     Example:
       >>> import jax.numpy as jnp, stablenum as sn
       >>> clip, gradient = sn.safe_clip_by_global_norm(5.0), jnp.array([3e30, 4e30])
-      >>> clip.update(gradient, clip.init(gradient))[0].round(3).tolist()
+      >>> [round(float(x), 3) for x in clip.update(gradient, clip.init(gradient))[0]]
       [3.0, 4.0]
     """
     if not isinstance(max_norm, jax.core.Tracer):
