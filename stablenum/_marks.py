@@ -44,7 +44,7 @@ def watch(tree: Any, name: str) -> Any:
       tree: any pytree. Its float and complex arrays are checked.
       name: what reports call it. Its paths are `watch/<name>/...`.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, stablenum as sn
       >>> def predict(x):
       ...     return jnp.argmax(sn.watch(jnp.log(x), "logits"))

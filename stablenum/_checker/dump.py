@@ -278,7 +278,7 @@ def load_dump(path: str | os.PathLike[str], *, like: Inputs | None = None) -> Du
     Raises:
       DumpError: if the folder is truncated, damaged, foreign or from a newer release.
 
-    Example:
+    Examples:
       >>> import tempfile, jax.numpy as jnp, stablenum as sn
       >>> with tempfile.TemporaryDirectory() as folder:
       ...     _ = sn.guard(jnp.log, dump=folder, on_error=id)(jnp.array([-1.0]))

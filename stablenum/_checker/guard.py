@@ -171,7 +171,7 @@ def guard(
     Raises:
       NonFiniteError: from the returned function, when an output or a watched value is not finite.
 
-    Example:
+    Examples:
       >>> import jax, jax.numpy as jnp, stablenum as sn
       >>> step = sn.guard(jax.jit(jax.grad(jnp.linalg.norm)))
       >>> step(jnp.array([0.0, 2.0])).tolist()
@@ -206,7 +206,7 @@ def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     reports the faults of a healthy call: those that were masked, and the one that made `skip_nonfinite`
     skip. Side effects of `fn` happen once.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, stablenum as sn
       >>> report = sn.diagnose(lambda x: jnp.where(x > 0, jnp.log(x), 0.0), jnp.array([-1.0, 2.0]))
       >>> report.ok, report.masked[0].cause

@@ -107,7 +107,7 @@ def checked(
       locate: whether the status carries the origin too. That compiles the tracer along with the step. It
         runs only after a failure, except under `vmap`, where it always does.
 
-    Example:
+    Examples:
       >>> import jax, jax.numpy as jnp, stablenum as sn
       >>> status, y = jax.jit(jax.vmap(sn.checked(jnp.log)))(jnp.array([1.0, -1.0]))
       >>> status.ok.tolist()

@@ -42,7 +42,7 @@ def safe_clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformatio
     infinite norm and returns zeros. This one keeps their direction. A NaN or an infinity still comes
     through, for `skip_nonfinite` or `guard` to see. The state is Optax's, so checkpoints carry over.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, stablenum as sn
       >>> clip, gradient = sn.safe_clip_by_global_norm(5.0), jnp.array([3e30, 4e30])
       >>> [round(float(x), 3) for x in clip.update(gradient, clip.init(gradient))[0]]

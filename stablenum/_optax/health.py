@@ -56,7 +56,7 @@ def record_health(name: str) -> optax.GradientTransformationExtraArgs:
     Args:
       name: the prefix of its keys in `health`.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, stablenum as sn
       >>> tx, gradient = sn.record_health("grads"), {"w": jnp.array([3.0, 4.0, jnp.nan])}
       >>> metrics = sn.health(tx.update(gradient, tx.init(gradient))[1])
@@ -137,7 +137,7 @@ def health(opt_state: Any) -> dict[str, jax.Array]:
     Args:
       opt_state: an optimizer's state, or anything that holds one: a `TrainState`, an `nnx.Optimizer`.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, optax, stablenum as sn
       >>> state = optax.chain(sn.zero_nonfinite(), optax.sgd(0.1)).init(jnp.ones(2))
       >>> sorted(sn.health(state))

@@ -176,7 +176,7 @@ def skip_nonfinite(inner: Any, *, patience: int | None = None) -> optax.Gradient
       patience: after more than this many skips in a row the state is `stalled`, and `guard` and `checked`
         report a failure with its origin. None never stalls.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, optax, stablenum as sn
       >>> tx, params = sn.skip_nonfinite(optax.adam(0.1)), jnp.ones(2)
       >>> updates, state = tx.update(jnp.array([1.0, jnp.nan]), tx.init(params), params)
@@ -237,7 +237,7 @@ def zero_nonfinite() -> optax.GradientTransformationExtraArgs:
 
     `optax.zero_nans` lets infinities through. Neither repairs a gradient: see `stabilize` for that.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, stablenum as sn
       >>> tx, gradient = sn.zero_nonfinite(), jnp.array([1.0, jnp.nan, -jnp.inf])
       >>> updates, state = tx.update(gradient, tx.init(gradient))

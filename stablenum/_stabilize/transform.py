@@ -232,7 +232,7 @@ def stabilize(fn: Callable[P, R]) -> Callable[P, R]:
     Args:
       fn: any function that JAX can trace. It may take pytrees, non-arrays and NNX modules.
 
-    Example:
+    Examples:
       >>> import jax, jax.numpy as jnp, stablenum as sn
       >>> def loss(x):
       ...     return jnp.where(x > 0, jnp.sqrt(x), x).sum()
