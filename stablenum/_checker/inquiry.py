@@ -15,6 +15,7 @@ from stablenum._checker.program import Program
 from stablenum._checker.replay import Evidence, Replay, with_module_names
 from stablenum._checker.report import Origin, Report
 from stablenum._jaxpr import source
+from stablenum._jaxpr.pieces import Piecewise
 from stablenum._tracer import keys
 from stablenum._tracer.survey import Query, Sighting
 from stablenum._tracer.walk import Options, Site
@@ -22,6 +23,7 @@ from stablenum._tree import inexact_leaves
 
 _MOST_ORIGINS = 8
 _MOST_MASKED = 16
+_MOST_WHOLE = 1000  # Equations. A longer step is replayed in pieces.
 # Compiling is most of a replay's time. Less optimized code may round differently, and is then not trusted.
 _QUICK_COMPILE = {"xla_backend_optimization_level": 1, "xla_disable_hlo_passes": "constant_folding"}
 
@@ -34,9 +36,10 @@ class Verdict(NamedTuple):
 class _Compiled:
     """A replay and its executables."""
 
-    def __init__(self, program: Program, options: Options, quick: bool) -> None:
+    def __init__(self, program: Program, options: Options, quick: bool, pieces: bool) -> None:
         self.replay = Replay(program, options)
         jit = functools.partial(jax.jit, compiler_options=_QUICK_COMPILE if quick else None)
+        jit = functools.partial(Piecewise, jit=jit) if pieces else jit
         self.survey = jit(self.replay.survey, static_argnums=(3, 4))
         self.examine = jit(self.replay.examine, static_argnums=(0, 4))
 
@@ -81,8 +84,23 @@ class Investigator:
     def _compile(self, arrays: Sequence[Any], options: Options, quick: bool) -> _Compiled:
         if (options, quick) not in self._compiled:
             self._named = self._named or with_module_names(self.program, arrays)
-            self._compiled[options, quick] = _Compiled(self._named, options, quick)
+            pieces = len(self.program.nodes) > _MOST_WHOLE and _can_cut(self.program, arrays)
+            self._compiled[options, quick] = _Compiled(self._named, options, quick, pieces)
         return self._compiled[options, quick]
+
+
+def _can_cut(program: Program, arrays: Sequence[Any]) -> bool:
+    """Shardings are inferred across a whole program, and a `jax.Ref` cannot leave the one that made it."""
+    bodies = [program.body, *(body for node in program.nodes for body in node.bodies)]
+    given = jax.tree.leaves([arrays, [body.consts for body in bodies]])
+    placed = [x.sharding for x in given if isinstance(x, jax.Array)]
+    placed += jax.tree.leaves([list(node.eqn.params.values()) for node in program.nodes])
+    made = [var.aval for node in program.nodes for var in node.eqn.outvars]
+    return (
+        not program.holds("shard_map")
+        and all(isinstance(aval, jax.core.ShapedArray) and aval.sharding.mesh.empty for aval in made)
+        and all(x.num_devices == 1 for x in placed if isinstance(x, jax.sharding.Sharding))
+    )
 
 
 def summary(error: BaseException | None) -> str:

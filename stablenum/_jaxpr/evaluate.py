@@ -14,7 +14,7 @@ from jax.extend import core, source_info_util
 from jax.sharding import PartitionSpec
 
 from stablenum import _compat
-from stablenum._jaxpr.nodes import Body, Equation, Node
+from stablenum._jaxpr.nodes import Body, Equation, Node, variables
 from stablenum._mesh import spread_like, vary
 
 Box = Any  # A value with whatever a subclass keeps beside it.
@@ -33,6 +33,8 @@ class Evaluator:
       state: a pytree of arrays that is threaded through loops, branches and shards in program order.
       iteration: the index in each loop around the current equation, outermost first.
     """
+
+    names_readers = False  # Finding who first reads a constant takes a search, which few rules need.
 
     def __init__(self, state: Any = ()) -> None:
         self.state = state
@@ -85,8 +87,8 @@ class Evaluator:
         env = dict(zip(jaxpr.invars, boxes, strict=True))
         for var, const in zip(jaxpr.constvars, body.consts, strict=True):
             env[var] = self.lift(const, body.first_reader(var) if self.names_readers else None, "closure")
-        last_use = {atom: node for node in body.nodes for atom in _variables(node.eqn.invars)}
-        kept = set(_variables(jaxpr.outvars))
+        last_use = {atom: node for node in body.nodes for atom in variables(node.eqn.invars)}
+        kept = set(variables(jaxpr.outvars))
 
         def read(atom: Any, reader: Node | None, role: str) -> Box:
             if not isinstance(atom, core.Literal):
@@ -97,12 +99,10 @@ class Evaluator:
             with self._at(node):
                 outs = self.equation(node, [read(atom, node, "literal") for atom in node.eqn.invars])
             env.update(zip(node.eqn.outvars, outs, strict=True))
-            for var in _variables(node.eqn.invars):  # Outside `jit` these are real buffers.
+            for var in variables(node.eqn.invars):  # Outside `jit` these are real buffers.
                 if last_use[var] is node and var not in kept:
                     env.pop(var, None)
         return [read(atom, body.parent, "result") for atom in jaxpr.outvars]
-
-    names_readers = False  # Finding who first reads a constant takes a search, which few rules need.
 
     def equation(self, node: Node, boxes: list[Box]) -> list[Box]:
         if not node.bodies or not self.enters(node):
@@ -243,10 +243,6 @@ class Evaluator:
     def unshard(self, box: Box, axes: tuple[Any, ...]) -> Box:
         """Makes a result of `shard_map` the same along the `axes` over which it is replicated."""
         return box
-
-
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
 def _unnamed(spec: PartitionSpec, axes: tuple[Any, ...]) -> tuple[Any, ...]:

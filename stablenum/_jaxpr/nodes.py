@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.extend import core
 
 from stablenum import _compat
 from stablenum._jaxpr.primitives import IDENTITIES, MOVES, names
@@ -33,6 +34,10 @@ CALLS = {
 
 
 _HAVE_RULES = names("stablenum_scale stablenum_forward_only")
+
+
+def variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
 class Body:
