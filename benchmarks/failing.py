@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import stablenum as sn
 from benchmarks import timing
 from benchmarks.models import INPUTS, Workload
 from benchmarks.timing import Table
+from stablenum._jaxpr.pieces import Piecewise, Plan
 from stablenum._tracer.survey import Query
 
 
@@ -20,7 +21,26 @@ def _bytes(compiled: Any) -> int:
     return use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
 
 
+def _peak(plan: Plan) -> int:
+    """Returns the most bytes that are live while one piece runs, the step's arguments included."""
+
+    def size(variables: Iterable[Any]) -> int:
+        return sum(var.aval.size * var.aval.dtype.itemsize for var in variables)
+
+    arguments = {*plan.jaxpr.invars, *plan.jaxpr.constvars}
+    live, peak, temporaries = size(arguments), 0, {}
+    for piece in plan.pieces:
+        if piece.run not in temporaries:
+            compiled = piece.run.lower(*(atom.aval for atom in piece.inputs)).compile()
+            temporaries[piece.run] = compiled.memory_analysis().temp_size_in_bytes
+        live += size(piece.outputs)
+        peak = max(peak, live + temporaries[piece.run])
+        live -= size(set(piece.finished) - arguments)
+    return peak
+
+
 def _row(label: str, step: Callable[..., Any], good: Any, bad: Any) -> list[str]:
+    timing.announce(label)
     jax.clear_caches()
     bare = jax.jit(step)
     first = timing.seconds(lambda: bare(*good))
@@ -34,7 +54,10 @@ def _row(label: str, step: Callable[..., Any], good: Any, bad: Any) -> list[str]
     # Of the two passes, the survey needs the more memory.
     (investigator,) = guarded._runner._investigators.values()
     survey = next(iter(investigator._compiled.values())).survey
-    memory = _bytes(survey.lower(Query(), jax.tree.leaves(bad), [], False, True).compile())
+    if isinstance(survey, Piecewise):
+        memory = _peak(*survey.plans.values())
+    else:
+        memory = _bytes(survey.lower(Query(), jax.tree.leaves(bad), [], False, True).compile())
     return [
         label,
         str(len(investigator.program.nodes)),

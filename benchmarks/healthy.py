@@ -68,6 +68,7 @@ def _compare(label: str, kind: str) -> str:
     compile_bare, compile_other, changes = TOOLS[label]
     if kind == "mlp" and "norms" in changes:
         return "has none"
+    timing.announce(f"{label} on the {kind}")
     loops = []
     for compile_step, workload in (
         (compile_bare, Workload(kind)),
@@ -123,10 +124,10 @@ def functions() -> Table:
 def host() -> Table:
     """The host's share"""
     tree = {f"layer_{i}": {"kernel": jnp.ones(4), "bias": jnp.ones(4)} for i in range(500)}
-    step = jax.jit(lambda tree: (jax.tree.map(jnp.sin, tree), jnp.zeros(())))
-    pairs = timing.turns(
-        timing.repeat(lambda: step(tree)[1].block_until_ready()), timing.repeat(sn.guard(step), tree)
-    )
+    guarded = sn.guard(jax.jit(lambda tree: jax.tree.map(jnp.sin, tree)))
+    layout, arrays, _ = guarded._runner.planner.flatten((tree,), {})
+    executable = functools.partial(guarded._runner.compiled, layout, frozenset(), [], *arrays)
+    pairs = timing.turns(timing.repeat(lambda: bool(executable()[1])), timing.repeat(guarded, tree))
 
     loop = timing.repeat(sn.guard(jax.jit(jnp.sin), lag=2), jnp.ones(4))
     loop(100)
@@ -139,7 +140,7 @@ def host() -> Table:
     return [
         ["", "measured"],
         [
-            "`guard`'s own time on a call with 1,000 leaves",
+            "`guard`'s time around its executable, on a call with 1,000 leaves",
             f"{1e3 * statistics.median(b - a for a, b in pairs):.2f} ms",
         ],
         [

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-TURNS = 13
+TURNS = 25
 TURN_SECONDS = 0.12
 
 Loop = Callable[[int], Any]  # Makes that many calls, and returns the last result.
 Table = list[list[str]]
+
+
+def announce(what: str) -> None:
+    print(f"measuring {what}", file=sys.stderr, flush=True)
 
 
 def seconds(action: Callable[[], Any]) -> float:

@@ -31,9 +31,8 @@ class Layout(NamedTuple):
     static: tuple[tuple[int, type, Any], ...]
 
     def __hash__(self) -> int:
-        return hash(
-            (self.treedef.num_leaves, self.static)
-        )  # Hashing a large treedef would show in each call.
+        # Hashing a large treedef would show in each call.
+        return hash((self.treedef.num_leaves, self.static))
 
     def fill(self, dynamic: Sequence[Any]) -> Any:
         leaves = list(dynamic)
@@ -81,11 +80,11 @@ class Arguments(NamedTuple):
         """Returns args, kwargs and the NNX objects in them, which are new copies."""
         if self.graph is None:
             return self.args, self.kwargs, {}
-        objects = _nnx().merge(self.graph, self.state, copy=True)
+        objects = imported_nnx().merge(self.graph, self.state, copy=True)
         return *_put_back((self.args, self.kwargs), objects), objects
 
 
-def _nnx() -> Any:
+def imported_nnx() -> Any:
     """Returns `flax.nnx` if the user has imported it. If not, no argument can be an NNX object."""
     return sys.modules.get("flax.nnx")
 
@@ -96,7 +95,7 @@ def _put_back(tree: Any, objects: dict[int, Any]) -> Any:
 
 def gather(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arguments, dict[int, Any]]:
     """Returns the arguments as a plain pytree, and the live NNX objects that were among them."""
-    if (nnx := _nnx()) is None:
+    if (nnx := imported_nnx()) is None:
         return Arguments(args, kwargs), {}
     objects: dict[int, Any] = {}
     mutable = (nnx.Pytree, nnx.Variable)
@@ -168,7 +167,7 @@ class Results:
 
 def write_state(objects: dict[int, Any], state: Any) -> None:
     if objects:
-        _nnx().update(objects, state)
+        imported_nnx().update(objects, state)
 
 
 def call_flat(
@@ -184,7 +183,7 @@ def call_flat(
     if objects:
         slots = {id(x): _Slot(number) for number, x in objects.items()}
         out = jax.tree.map(lambda x: slots.get(id(x), x), out, is_leaf=lambda x: id(x) in slots)
-        changes = _changes(arguments.state, _nnx().state(objects))
+        changes = _changes(arguments.state, imported_nnx().state(objects))
     out_layout, outs = partition((out, changes), _is_result)
     paths = [name for name, _ in named_leaves(out, "out")] + _state_paths(changes, names)
     return outs, Results(out_layout, tuple(out_layout.drop_static(paths)))
@@ -195,7 +194,7 @@ def _is_result(x: Any) -> bool:
 
 
 def _changes(before: Any, after: Any) -> Any:
-    nnx = _nnx()
+    nnx = imported_nnx()
 
     def identity(x: Any) -> list[int]:
         return [id(leaf) for leaf in jax.tree.leaves(x)]
@@ -206,7 +205,7 @@ def _changes(before: Any, after: Any) -> Any:
 
 def _name_modules(objects: dict[int, Any], names: dict[int, str]) -> None:
     """Has each NNX module open a named scope, as Linen's do. `objects` must be private copies."""
-    nnx = _nnx()
+    nnx = imported_nnx()
     for path, module in list(nnx.iter_graph(objects)) if objects else ():
         if isinstance(module, nnx.Module):
             scope = MODULE_SCOPE + "/".join([names[path[0]], *map(str, path[1:])])

@@ -18,6 +18,7 @@ class Facts:
 
     Attributes:
       functions: the names of the library functions between the user's line and the operation.
+      entry: the full name of the library function that the user called.
       primal: for a backward operation, the primitive that is being differentiated.
       peak: log2 of the true magnitude of a sum, where the tracer measured it.
     """
@@ -29,6 +30,7 @@ class Facts:
     operands: tuple[Any, ...] = ()
     params: Any = None
     functions: tuple[str, ...] = ()
+    entry: str = ""
     backward: bool = False
     primal: str | None = None
     peak: float | None = None
@@ -298,4 +300,10 @@ _TABLE = (_given, _nothing_left, _linear_algebra, _gather, _overflow, _derivativ
 
 
 def explain(facts: Facts) -> Explanation:
-    return next(filter(None, (row(facts) for row in _TABLE)), None) or _unknown(facts)
+    found = next(filter(None, (row(facts) for row in _TABLE)), None) or _unknown(facts)
+    entry = facts.entry
+    replaceable = entry.startswith(("jax.numpy.", "jax.lax.")) or entry.rpartition(".")[2] in _BY_FUNCTION
+    if entry and not replaceable and found.hint.startswith("use sn."):
+        hint = f"keep the arguments of {entry} away from this case, or write it out and {found.hint}"
+        return found._replace(hint=hint)
+    return found

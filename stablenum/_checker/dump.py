@@ -173,9 +173,8 @@ def _publish(staging: pathlib.Path, report: Report, manifest: dict[str, Any]) ->
         target = staging.with_name(_name(report, number))
         try:
             if not os.path.lexists(target):
-                staging.rename(
-                    target
-                )  # It fails on a folder with contents, should another run get there first.
+                # This fails on a folder with contents, should another run get there first.
+                staging.rename(target)
                 break
         except OSError:
             if not os.path.lexists(target):

@@ -17,6 +17,7 @@ import numpy as np
 
 from stablenum import _calls
 from stablenum._checker.dump import write_dump
+from stablenum._checker.inquiry import undisturbed
 from stablenum._checker.policy import Patterns, Policy
 from stablenum._checker.report import NonFiniteError, Report
 from stablenum._checker.runner import Call, Runner
@@ -86,7 +87,7 @@ class Guard(Generic[P, R]):
 
     def _passes(self, step: int, call: Call) -> bool:
         __tracebackhide__ = True
-        report = self._runner.judge(call)
+        report = self._runner.judge(call, unjudged=(other for _, other in self._pending))
         if report is None:
             return True
         if self._lag and call.objects:
@@ -101,6 +102,7 @@ class Guard(Generic[P, R]):
         self._on_error(error)
         return False
 
+    @undisturbed()
     def _write_dump(self, error: NonFiniteError) -> None:
         if self._dump is None or not self._dumps_left:
             return
@@ -155,7 +157,8 @@ def guard(
     under the tracer. NNX objects among the arguments then keep their state from before that call.
 
     Args:
-      step: any function that JAX can trace, jitted or not. `guard` compiles it.
+      step: any function that JAX can trace, jitted or not. `guard` compiles it. For a decorator with
+        options, write `@functools.partial(sn.guard, lag=2)`.
       ignore: glob patterns of the output paths that are not checked.
       allow_inf: True, or patterns of the output paths that may be infinite, though never NaN.
       on_error: called with the error instead of raising it. The call then returns its bad outputs.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -33,12 +34,19 @@ class Verdict(NamedTuple):
     intended: frozenset[str] = frozenset()  # Outputs whose infinities are mere copies.
 
 
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Lifts, in this thread, the user's settings that would stop our own NaNs and transfers."""
+    with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+        yield
+
+
 class _Compiled:
     """A replay and its executables."""
 
     def __init__(self, program: Program, options: Options, quick: bool, pieces: bool) -> None:
         self.replay = Replay(program, options)
-        jit = functools.partial(jax.jit, compiler_options=_QUICK_COMPILE if quick else None)
+        jit: Any = functools.partial(jax.jit, compiler_options=_QUICK_COMPILE if quick else None)
         jit = functools.partial(Piecewise, jit=jit) if pieces else jit
         self.survey = jit(self.replay.survey, static_argnums=(3, 4))
         self.examine = jit(self.replay.examine, static_argnums=(0, 4))
@@ -188,11 +196,12 @@ class _Inquiry:
         # An infinite input is a mask or a bound.
         return tuple(o for o in found if o.count and (o.phase != "input" or o.value != o.value))
 
+    @undisturbed()
     def _masked_or_none(self) -> tuple[Origin, ...]:
         try:
             return self.masked()
         except Exception as error:
-            warnings.warn(_failure("search for masked faults", error), stacklevel=3)
+            warnings.warn(_failure("search for masked faults", error), stacklevel=4)
             return ()
 
     def conclude(self, grades: dict[str, int] | None) -> tuple[Verdict, bool]:

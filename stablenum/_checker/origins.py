@@ -30,6 +30,7 @@ _PLUMBING = (
 )
 _COMBINATORS = ("chain", "with_extra_args_support")
 _MOST_STEPS = 4
+_UNSTABLE = "unknown: the compiler rounds this operation differently each time it fuses it"
 
 
 class Finding(NamedTuple):
@@ -52,6 +53,7 @@ def describe(finding: Finding, phases: Phases) -> Origin:
     depth = source.user_depth(frames)
     user = None if depth is None else frames[depth]
     library = frames if depth is None else frames[depth + 1 :]
+    via = _via(library)
     value, *operands = map(_number, record.values, (site.aval.dtype, *reading.operands))
     index, shard = _position(site, int(record.element), finding.sharding)
     is_input = site.kind in ("argument", "closure")
@@ -65,6 +67,7 @@ def describe(finding: Finding, phases: Phases) -> Origin:
         operands=tuple(operands),
         params=node and node.eqn.params,
         functions=tuple(filter(None, [*map(_owner, library), primal])),
+        entry=via[0] if via else "",
         backward=backward,
         primal=primal,
         peak=float(record.peak) if reading.measured else None,
@@ -90,7 +93,7 @@ def describe(finding: Finding, phases: Phases) -> Origin:
         line=user and user.line,
         source=linecache.getline(user.file, user.line).strip() if user else "",
         stack=tuple(frames),
-        via=_via(library),
+        via=via,
         scope=source.scope(node),
         phase="input" if is_input else "backward" if backward else "forward",
         primitive=facts.primitive,
@@ -107,9 +110,6 @@ def describe(finding: Finding, phases: Phases) -> Origin:
         details=details,
         hint=" ".join(filter(None, (hint and f"{hint}.", STABILIZE_HINT if finding.curable else ""))),
     )
-
-
-_UNSTABLE = "unknown: the compiler rounds this operation differently each time it fuses it"
 
 
 def _number(parts: Any, dtype: Any) -> Any:

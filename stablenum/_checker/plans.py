@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from stablenum import _calls
 from stablenum._calls import Arguments, Layout
+from stablenum._checker import captured
 from stablenum._checker.program import tracing
 
 
@@ -28,13 +28,8 @@ class Planner:
     """
 
     def __init__(self, step: Callable[..., Any]) -> None:
-        self.step = step
-        self._bound: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
         # NNX objects that a partial or a method holds are changed by the step, so they become arguments.
-        if isinstance(step, functools.partial) and _calls.holds_objects((step.args, step.keywords)):
-            self.step, self._bound = step.func, (step.args, step.keywords)
-        elif hasattr(step, "__func__") and _calls.holds_objects(owner := getattr(step, "__self__", None)):
-            self.step, self._bound = step.__func__, ((owner,), {})
+        self.step, self._args, self._kwargs = captured.unbind(step)
         self._tracing = tracing(self.step)
         self._plans: dict[Any, list[int]] = {}
         self._latest: tuple[Any, tuple[type, ...], list[int]] | None = None
@@ -50,7 +45,7 @@ class Planner:
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Layout, list[Any], dict[int, Any]]:
         """Returns the layout, the traced leaves and the live NNX objects of a call."""
-        args, kwargs = (*self._bound[0], *args), self._bound[1] | kwargs
+        args, kwargs = (*self._args, *args), self._kwargs | kwargs
         arguments, objects = (
             _calls.gather(args, kwargs) if self._with_objects else (Arguments(args, kwargs), {})
         )
@@ -66,7 +61,7 @@ class Planner:
                 raise inside_transformation()
             if not self._with_objects and _calls.holds_objects((args, kwargs)):
                 self._with_objects = True
-                return self.flatten(args[len(self._bound[0]) :], kwargs)
+                return self.flatten(args[len(self._args) :], kwargs)
             static = self._plans[kind] = self._plan(arguments, leaves, treedef)
         self._latest = (*kind, static)
         return *_calls.separate(leaves, treedef, static), objects
@@ -74,21 +69,25 @@ class Planner:
     def inputs(self, layout: Layout, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Returns a call's `(args, kwargs)` as its caller passed them."""
         args, kwargs, _ = layout.fill(arrays).restore()
-        return tuple(args[len(self._bound[0]) :]), kwargs
+        return tuple(args[len(self._args) :]), kwargs
 
     def trace(self, layout: Layout, arrays: list[Any]) -> Any:
         try:
             if not self._asserts_values:
-                return self._tracing.trace(layout, arrays)
+                return self._trace(layout, arrays)
             # Chex lets value assertions be traced only while a chexified function is running.
             traces = []
-            chex.chexify(lambda: traces.append(self._tracing.trace(layout, arrays)), async_check=False)()
+            chex.chexify(lambda: traces.append(self._trace(layout, arrays)), async_check=False)()
             return traces[0]
         except Exception as error:
             if self._asserts_values or "Value assertions can only be called" not in str(error):
                 raise Untraceable from error
             self._asserts_values = True
             return self.trace(layout, arrays)
+
+    def _trace(self, layout: Layout, arrays: list[Any]) -> Any:
+        with captured.kept_whole(self.step, layout.static):
+            return self._tracing.trace(layout, arrays)
 
     def _plan(self, arguments: Arguments, leaves: list[Any], treedef: Any) -> list[int]:
         numbers = (np.number,) if self.filters else (int, float, complex, np.number)

@@ -52,3 +52,8 @@ def _matching(option: str, patterns: Sequence[str], paths: Sequence[str]) -> set
             )
         matched.update(found)
     return matched
+
+
+def require_step(step: object) -> None:
+    if not callable(step):
+        raise TypeError(f"Expected the step function, and got {type(step).__name__}. Pass it uncalled.")

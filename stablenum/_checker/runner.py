@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import chex
@@ -13,9 +13,9 @@ import numpy as np
 from jax.experimental import checkify
 
 from stablenum import _calls, _finite
-from stablenum._checker.inquiry import Investigator, summary
+from stablenum._checker.inquiry import Investigator, summary, undisturbed
 from stablenum._checker.plans import Planner, Untraceable, inside_transformation
-from stablenum._checker.policy import Policy
+from stablenum._checker.policy import Policy, require_step
 from stablenum._checker.program import Program
 from stablenum._checker.report import Report
 from stablenum._checker.spares import Spares
@@ -47,8 +47,7 @@ class Call:
 
 class Runner:
     def __init__(self, step: Callable[..., Any], policy: Policy) -> None:
-        if not callable(step):
-            raise TypeError(f"Expected the step function, and got {type(step).__name__}. Pass it uncalled.")
+        require_step(step)
         self.step, self.policy, self.planner = step, policy, Planner(step)
         self.intended: frozenset[str] = frozenset()
         self._untraceable: dict[_calls.Layout, str] = {}
@@ -77,6 +76,9 @@ class Runner:
         return program, flag, outs, (marked if program.alarms else None, tapes, errors)
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        if jax.config.jax_debug_nans or jax.config.jax_debug_infs:  # They would stop at our own flag.
+            with jax.debug_nans(False), jax.debug_infs(False):
+                return self.dispatch(args, kwargs)
         call = Call(*self.planner.flatten(args, kwargs))
         try:
             hash(call.layout.static)
@@ -115,9 +117,14 @@ class Runner:
     def _run_as_it_is(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str) -> Call:
         """Checks the outputs of a step that only runs eagerly. A broken step raises its own error here."""
         call.outs = self.step(*args, **kwargs)
+        advice = (
+            "Pass its NNX objects as arguments"
+            if "trace level" in reason
+            else "Guard its jitted part instead"
+        )
         note = (
             "The step cannot be traced, so only what it returns is checked and no origin can be named. "
-            f"Guard its jitted part instead. The obstacle is {reason}"
+            f"{advice}. The obstacle is {reason}"
         )
         if not self._warned:
             self._warned = True
@@ -130,7 +137,8 @@ class Runner:
         call.report = Report(outputs=failed, notes=(note,))
         return call
 
-    def judge(self, call: Call, thorough: bool = False) -> Report | None:
+    @undisturbed()
+    def judge(self, call: Call, thorough: bool = False, unjudged: Iterable[Call] = ()) -> Report | None:
         """Waits for a call. Returns its report if it failed, or with `thorough` in any case."""
         program = call.program
         if program is None:
@@ -146,7 +154,7 @@ class Runner:
             self._fire_assertions(call, errors)
         if healthy and not thorough:
             if self._spares:
-                self._spares.give(program, call.arrays)
+                self._spares.give(program, call.arrays, (x for other in unjudged for x in other.arrays))
             return None
         grades = _finite.read_grades([call.outs[i] for i in program.outputs])
         grades += np.asarray(marked).tolist() if program.alarms else []

@@ -7,7 +7,7 @@ where each large new buffer costs page faults. An accelerator's allocator reuses
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ _WORTH_BYTES = 1 << 17
 
 
 def _is_local(x: Any) -> bool:
-    return isinstance(x, jax.Array) and [device.platform for device in x.devices()] == ["cpu"]
+    return isinstance(x, jax.Array) and not x.is_deleted() and [d.platform for d in x.devices()] == ["cpu"]
 
 
 def _kind(x: Any) -> tuple[Any, ...]:
@@ -45,10 +45,12 @@ class Spares:
             return stock
         return [jax.device_put(arrays[i], may_alias=False) for i in self._kinds]
 
-    def give(self, program: Program, arrays: Sequence[Any]) -> None:
-        """Takes over the donated arguments of a call that has passed."""
-        if self._kinds and program is self._program and all(_is_local(arrays[i]) for i in self._kinds):
-            self._stock.append([arrays[i] for i in self._kinds])
+    def give(self, program: Program, arrays: Sequence[Any], in_use: Iterable[Any]) -> None:
+        """Takes over the donated arguments of a call that has passed, unless another call still needs one."""
+        if self._kinds and program is self._program:
+            donated = [arrays[i] for i in self._kinds]
+            if all(map(_is_local, donated)) and set(map(id, donated)).isdisjoint(map(id, in_use)):
+                self._stock.append(donated)
 
 
 def _reusable(program: Program, arrays: Sequence[Any]) -> list[int]:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from stablenum import _calls
-from stablenum._checker.policy import Patterns, Policy
+from stablenum._checker.policy import Patterns, Policy, require_step
 from stablenum._checker.program import Program
 from stablenum._checker.replay import Evidence, Replay, with_module_names
 from stablenum._checker.report import NonFiniteError, Origin, Report
@@ -46,6 +46,9 @@ class Status:
     _paths: tuple[str, ...] = dataclasses.field(repr=False)
     _replay: Replay | None = dataclasses.field(repr=False)
 
+    def __bool__(self) -> bool:
+        raise TypeError("A status is neither true nor false. Test status.ok, or call status.throw().")
+
     def report(self) -> Report:
         """Returns the report on the first failure. Its `step` is the index along the first axis."""
         if isinstance(self.ok, jax.core.Tracer):
@@ -53,11 +56,11 @@ class Status:
                 "A status is read on the host. Return it from the jitted function and call .throw() there, "
                 "or branch on status.ok with jnp.where."
             )
-        ok = np.asarray(self.ok)
+        ok = np.asarray(jax.device_get(self.ok))
         if ok.all():
             return Report()
         at = tuple(map(int, np.argwhere(~ok)[0]))
-        status = jax.tree.map(lambda x: np.asarray(x)[at], self)
+        status = jax.tree.map(lambda x: np.asarray(x)[at], jax.device_get(self))
         origin, notes = status._origin()
         if at:
             notes.append(f"{np.sum(~ok)} of {ok.size} failed. This is the first, at index {list(at)}.")
@@ -113,8 +116,7 @@ def checked(
       >>> status.ok.tolist()
       [True, False]
     """
-    if not callable(step):
-        raise TypeError(f"Expected the step function, and got {type(step).__name__}. Pass it uncalled.")
+    require_step(step)
     policy = Policy.of(ignore, allow_inf)
 
     @functools.wraps(step, updated=())

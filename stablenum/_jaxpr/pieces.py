@@ -88,8 +88,9 @@ class Piecewise:
         def run(*values: Any) -> list[Any]:
             env = dict(zip(map(id, inputs), values, strict=True))
             for eqn in eqns:
+                env |= {id(x): x.val for x in eqn.invars if id(x) not in env}
                 with eqn.ctx.manager:
-                    outs = bind(eqn, [env[id(x)] if id(x) in env else x.val for x in eqn.invars])
+                    outs = bind(eqn, [env[id(x)] for x in eqn.invars])
                 env.update(zip(map(id, eqn.outvars), outs, strict=True))
             return [env[id(var)] for var in outputs]
 
@@ -108,7 +109,8 @@ class Piecewise:
 
 def _is_passed(atom: Any) -> bool:
     """A float scalar stays in place, since the compiler may round differently when it knows the value."""
-    return isinstance(atom, core.Literal) and (atom.aval.ndim > 0 or atom.aval.dtype in (np.int32, np.uint32))
+    aval = atom.aval
+    return isinstance(atom, core.Literal) and (aval.ndim > 0 or aval.dtype in (np.int32, np.uint32))
 
 
 def _live(jaxpr: Any) -> list[Equation]:

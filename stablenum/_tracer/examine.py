@@ -31,10 +31,12 @@ _SUMS = ("dot_general", "conv_general_dilated", "reduce_sum", "cumsum", "reduce_
 
 
 class Target(NamedTuple):
-    """Attributes:
-    site: the site's number in the survey.
-    element: the first fault at or after this position is examined.
-    anytime: whether to take the first iteration with a fault, instead of `iteration`.
+    """The fault to examine.
+
+    Attributes:
+      site: the site's number in the survey.
+      element: the first fault at or after this position is examined.
+      anytime: whether to take the first iteration with a fault, instead of `iteration`.
     """
 
     site: Any
@@ -67,9 +69,11 @@ class Reading(NamedTuple):
 
 
 class Examination(Walker):
-    """Args:
-    numbers: the sites to look at, with their numbers in the survey.
-    on_sharding: if given, called while compiling with a site and the sharding of its result.
+    """Reads the operands at some of the sites.
+
+    Args:
+      numbers: the sites to look at, with their numbers in the survey.
+      on_sharding: if given, called while compiling with a site and the sharding of its result.
     """
 
     state: Record

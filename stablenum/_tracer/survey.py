@@ -30,11 +30,13 @@ _KEEPS_PREDICATE = ("broadcast_in_dim", "reshape", "squeeze")
 
 
 class Query(NamedTuple):
-    """Attributes:
-    focus: the time of the site whose elements are numbered.
-    pace: 1, or 0 to stop the clock, so that a time is a site's number and covers all its iterations.
-    blame: FAULT, or NONE to pardon the infinities in focus, so that what makes NaN of them is blamed.
-      With NAN too, the focus outranks every other fault.
+    """What one run looks for.
+
+    Attributes:
+      focus: the time of the site whose elements are numbered.
+      pace: 1, or 0 to stop the clock, so that a time is a site's number and covers all its iterations.
+      blame: FAULT, or NONE to pardon the infinities in focus, so that what makes NaN of them is blamed.
+        With NAN too, the focus outranks every other fault.
     """
 
     focus: Any = np.int32(-1)
@@ -64,10 +66,12 @@ class Log(NamedTuple):
 
 
 class Survey(Walker):
-    """Args:
-    marks: for each mark that is checked, whether it may be infinite.
-    census: whether to look for faults that reach no output too.
-    clean: whether the arguments are known to be finite.
+    """Follows keys from the sites to the outputs.
+
+    Args:
+      marks: for each mark that is checked, whether it may be infinite.
+      census: whether to look for faults that reach no output too.
+      clean: whether the arguments are known to be finite.
     """
 
     state: Log

@@ -1,7 +1,6 @@
 """The walk that both passes of the tracer share: where the sites are, and how keys move between them.
 
-A site is a place where a fault can be born. The survey follows faults from their sites to the outputs,
-and the examination looks at the operands of one site.
+The survey follows faults from their sites to the outputs, and the examination looks at one site's operands.
 """
 
 from __future__ import annotations
@@ -27,15 +26,18 @@ from stablenum._tracer.keys import Key
 from stablenum._tree import is_inexact
 
 _KEEPS_CONSTANT = ("broadcast_in_dim", "convert_element_type", "reshape", "pvary", "copy", "reshard", "neg")
+_THROUGH_REF = "The tracer does not follow values through a `jax.Ref`, so it may blame a read."
 _CONTROL_FLOW = ("scan", "while", "cond", "shard_map")
 
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """Attributes:
-    kind: "constant" is a NaN literal or a library's infinity, and "written" is the user's infinity.
-    slot: which of the node's results, or which argument or constant.
-    shards: the name and size of each mapped mesh axis. The name is None where the value is replicated.
+    """A place where a fault can be born.
+
+    Attributes:
+      kind: "constant" is a NaN literal or a library's infinity, and "written" is the user's infinity.
+      slot: which of the node's results, or which argument or constant.
+      shards: the name and size of each mapped mesh axis. The name is None where the value is replicated.
     """
 
     kind: Literal["operation", "argument", "closure", "constant", "written"]
@@ -72,10 +74,12 @@ class Constant:
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Attributes:
-    coarse: whether to follow whole arrays, which needs no memory for keys.
-    raised: whether the step raised by itself, so that its run-time checks must be kept from firing.
-    fuses: whether to leave products free to fuse with sums, as in the real run. It compiles slower.
+    """How to replay a step.
+
+    Attributes:
+      coarse: whether to follow whole arrays, which needs no memory for keys.
+      raised: whether the step raised by itself, so that its run-time checks must be kept from firing.
+      fuses: whether to leave products free to fuse with sums, as in the real run. It compiles slower.
     """
 
     coarse: bool = False
@@ -186,9 +190,7 @@ class Walker(Evaluator, abc.ABC):
         if name in IDENTITIES and len(outs) in (1, len(boxes)):
             return [Shadowed(out, self.claimed(box).key) for out, box in zip(outs, boxes, strict=False)]
         if any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in eqn.invars):
-            self.doubts["The tracer does not follow values through a `jax.Ref`, so it may blame a read."] = (
-                None
-            )
+            self.doubts[_THROUGH_REF] = None
 
         # A maximum that starts from -inf, as in `softmax`, does not make that infinity.
         neutral = {"max": -np.inf, "min": np.inf}.get(name)

@@ -89,3 +89,9 @@ def test_an_intended_infinity_needs_allow_inf():
 def test_throw_inside_jit_says_what_to_do():
     with pytest.raises(TypeError, match="on the host"):
         jax.jit(lambda x: sn.checked(jnp.log)(x)[0].throw())(XS)
+
+
+def test_a_status_is_not_mistaken_for_its_flag():
+    status, _ = sn.checked(jnp.log)(jnp.zeros(()))
+    with pytest.raises(TypeError, match=r"status\.ok"):
+        bool(status)

@@ -332,3 +332,25 @@ def test_a_lagging_guard_that_is_never_flushed_warns(monkeypatch):
     with pytest.warns(UserWarning, match="flush"):
         del guarded
         gc.collect()
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"), [(jax.debug_nans, True), (jax.debug_infs, True), (jax.transfer_guard, "disallow")]
+)
+def test_the_debugging_settings_of_jax_do_not_disturb_the_report(setting, value):
+    x = jnp.array([0.0, 1.0])
+    with setting(value):
+        report = failure(lambda x: jnp.log(x) * x + jnp.where(x < 1, jnp.sqrt(-x), x), x).report
+        assert report.origin.cause == "log of 0" and not report.notes
+        assert [origin.primitive for origin in report.masked] == ["sqrt"]
+
+
+def test_a_buffer_that_an_unjudged_call_holds_is_not_reused(monkeypatch):
+    monkeypatch.setattr("stablenum._checker.guard._is_ready", lambda call: False)
+    step = sn.guard(jax.jit(lambda w, x: w + jnp.sqrt(x), donate_argnums=0), lag=1)
+    state = jnp.ones(1 << 16)
+    step(state, 1.0)
+    bad = step(state, -1.0)
+    with pytest.raises(sn.NonFiniteError) as caught:
+        step(bad, 1.0)
+    assert (caught.value.inputs[0][0] == 1).all() and caught.value.report.origin.primitive == "sqrt"

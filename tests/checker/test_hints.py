@@ -120,6 +120,12 @@ def test_every_replacement_in_the_table_is_tried_above():
     assert named <= {name for case in CASES for name in case[3]}
 
 
+def test_a_hint_for_an_operation_inside_a_library_names_the_function_that_was_called():
+    hint = failure(lambda s: jax.scipy.stats.norm.logpdf(1.0, 0.0, s), ZERO).report.origin.hint
+    assert hint.startswith("keep the arguments of jax.scipy.stats.norm.logpdf away")
+    assert failure(lambda x: jnp.linalg.norm(x), BIG).report.origin.hint == "use sn.safe_norm."
+
+
 def test_a_gradient_that_overflows_adam():
     hint = failure(_adam(optax.adam(0.1)), BIG).report.origin.hint
     assert "sn.safe_clip_by_global_norm" in hint and "sn.skip_nonfinite" in hint

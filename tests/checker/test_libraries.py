@@ -76,12 +76,14 @@ def snapshot(objects):
     return [jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x + 0 for x in leaves]
 
 
-@pytest.mark.parametrize("style", ["jit", "donating", "partial", "lagging"])
+@pytest.mark.parametrize("style", ["jit", "donating", "partial", "cached", "lagging"])
 def test_nnx_steps_change_their_objects_unless_they_fail(style):
     ours, theirs = nnx_objects(), nnx_objects()
     step = nnx.jit(nnx_step, donate_argnums=(0, 1) if style == "donating" else ())
-    if style == "partial":
-        call = guarded = sn.guard(functools.partial(step, *ours))
+    if style in ("partial", "cached"):
+        call = guarded = sn.guard(
+            (functools.partial if style == "partial" else nnx.cached_partial)(step, *ours)
+        )
     else:
         guarded = sn.guard(step, lag=2 * (style == "lagging"))
         call = functools.partial(guarded, *ours)
@@ -93,6 +95,28 @@ def test_nnx_steps_change_their_objects_unless_they_fail(style):
         guarded.flush()
     assert_close(snapshot(ours), snapshot(theirs))
     assert "model/blocks/1/linear/kernel" in caught.value.report.outputs
+
+
+class Trainer:
+    def __init__(self, objects):
+        self.objects = objects
+
+    def step(self, x):
+        return nnx.jit(nnx_step)(*self.objects, x)
+
+
+@pytest.mark.parametrize("holder", ["closure", "method", "argument"])
+def test_nnx_objects_that_a_step_holds_survive_the_attempt_to_trace_it(holder):
+    ours, theirs = nnx_objects(), nnx_objects()
+    step, *args = {
+        "closure": [lambda x: nnx.jit(nnx_step)(*ours, x)],
+        "method": [Trainer(ours).step],
+        "argument": [Trainer.step, Trainer(ours)],
+    }[holder]
+    with pytest.warns(UserWarning, match="Pass its NNX objects as arguments"):
+        sn.guard(step)(*args, GOOD)
+    nnx_step(*theirs, GOOD)
+    assert_close(snapshot(ours), snapshot(theirs))
 
 
 def test_nnx_module_path():
