@@ -28,13 +28,10 @@ def _peak(plan: Plan) -> int:
         return sum(var.aval.size * var.aval.dtype.itemsize for var in variables)
 
     arguments = {*plan.jaxpr.invars, *plan.jaxpr.constvars}
-    live, peak, temporaries = size(arguments), 0, {}
+    live, peak = size(arguments), 0
     for piece in plan.pieces:
-        if piece.run not in temporaries:
-            compiled = piece.run.lower(*(atom.aval for atom in piece.inputs)).compile()
-            temporaries[piece.run] = compiled.memory_analysis().temp_size_in_bytes
         live += size(piece.outputs)
-        peak = max(peak, live + temporaries[piece.run])
+        peak = max(peak, live + piece.executable.result().memory_analysis().temp_size_in_bytes)
         live -= size(set(piece.finished) - arguments)
     return peak
 

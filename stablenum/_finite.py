@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from stablenum._mesh import varying_axes
+from stablenum._mesh import is_on_host, varying_axes
 
 FINITE, INFINITE, NAN = 0, 1, 2
 
@@ -40,7 +41,13 @@ _compiled_grade = jax.jit(grade)
 
 def read_grades(arrays: Sequence[Any]) -> list[int]:
     """Grades concrete arrays one at a time, so that each shape is compiled once for all its arrays."""
-    return [int(x) for x in jax.device_get([_compiled_grade(x) for x in arrays])]
+    found = [_host_grade(np.asarray(x)) if is_on_host(x) else _compiled_grade(x) for x in arrays]
+    return [int(x) for x in jax.device_get(found)]
+
+
+def _host_grade(x: np.ndarray) -> int:
+    """NumPy reads an array that is already in host memory with no copy, and compiles nothing."""
+    return FINITE if np.isfinite(x).all() else NAN if np.isnan(x).any() else INFINITE
 
 
 def surely_finite(arrays: Sequence[Any]) -> jax.Array:

@@ -52,3 +52,8 @@ def spread_like(x: Any, like: Any, dims: tuple[int, ...] | None = None) -> jax.A
     if have.shape == want.shape:
         return jax.sharding.reshard(x, want.sharding)
     return lax.broadcast_in_dim(x, want.shape, dims, out_sharding=want.sharding)
+
+
+def is_on_host(x: Any) -> bool:
+    """Tells whether `x` is a live JAX array on one CPU device."""
+    return isinstance(x, jax.Array) and not x.is_deleted() and [d.platform for d in x.devices()] == ["cpu"]

@@ -42,12 +42,12 @@ def undisturbed() -> Iterator[None]:
 
 
 class _Compiled:
-    """A replay and its executables."""
+    """A replay and its executables. With a `sharding` they are compiled in pieces."""
 
-    def __init__(self, program: Program, options: Options, quick: bool, pieces: bool) -> None:
+    def __init__(self, program: Program, options: Options, quick: bool, sharding: Any) -> None:
         self.replay = Replay(program, options)
         jit: Any = functools.partial(jax.jit, compiler_options=_QUICK_COMPILE if quick else None)
-        jit = functools.partial(Piecewise, jit=jit) if pieces else jit
+        jit = functools.partial(Piecewise, sharding=sharding, jit=jit) if sharding else jit
         self.survey = jit(self.replay.survey, static_argnums=(3, 4))
         self.examine = jit(self.replay.examine, static_argnums=(0, 4))
 
@@ -92,23 +92,26 @@ class Investigator:
     def _compile(self, arrays: Sequence[Any], options: Options, quick: bool) -> _Compiled:
         if (options, quick) not in self._compiled:
             self._named = self._named or with_module_names(self.program, arrays)
-            pieces = len(self.program.nodes) > _MOST_WHOLE and _can_cut(self.program, arrays)
-            self._compiled[options, quick] = _Compiled(self._named, options, quick, pieces)
+            sharding = _single_device(self.program, arrays) if len(self.program.nodes) > _MOST_WHOLE else None
+            self._compiled[options, quick] = _Compiled(self._named, options, quick, sharding)
         return self._compiled[options, quick]
 
 
-def _can_cut(program: Program, arrays: Sequence[Any]) -> bool:
-    """Shardings are inferred across a whole program, and a `jax.Ref` cannot leave the one that made it."""
-    bodies = [program.body, *(body for node in program.nodes for body in node.bodies)]
-    given = jax.tree.leaves([arrays, [body.consts for body in bodies]])
-    placed = [x.sharding for x in given if isinstance(x, jax.Array)]
-    placed += jax.tree.leaves([list(node.eqn.params.values()) for node in program.nodes])
+def _single_device(program: Program, arrays: Sequence[Any]) -> Any:
+    """Returns a sharding for all pieces of the program, or None if it must stay whole.
+
+    Shardings are inferred across a whole program, and a `jax.Ref` cannot leave the one that made it.
+    """
     made = [var.aval for node in program.nodes for var in node.eqn.outvars]
-    return (
-        not program.holds("shard_map")
-        and all(isinstance(aval, jax.core.ShapedArray) and aval.sharding.mesh.empty for aval in made)
-        and all(x.num_devices == 1 for x in placed if isinstance(x, jax.sharding.Sharding))
-    )
+    if program.holds("shard_map") or not all(
+        isinstance(aval, jax.core.ShapedArray) and aval.sharding.mesh.empty for aval in made
+    ):
+        return None
+    bodies = [program.body, *(body for node in program.nodes for body in node.bodies)]
+    given = [arrays, [body.consts for body in bodies], [[*n.eqn.params.values()] for n in program.nodes]]
+    found = [x.sharding if isinstance(x, jax.Array) else x for x in jax.tree.leaves(given)]
+    first, *others = {x for x in found if isinstance(x, jax.sharding.Sharding)} or {None}
+    return None if others or isinstance(first, jax.NamedSharding) else first
 
 
 def summary(error: BaseException | None) -> str:

@@ -82,7 +82,7 @@ class Replay:
         numbers = {site: number for number, site in enumerate(self.sites) if site in sites}
         on_sharding = self._shardings.__setitem__ if shardings else None
         examination = Examination(self.body, self.phases, self.options, tapes, target, numbers, on_sharding)
-        examination.start(arrays)
+        examination.read_sites(arrays)
         if axes := manual_axes():
             examination.merge(axes)
         self._readings |= {

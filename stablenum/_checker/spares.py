@@ -13,12 +13,9 @@ from typing import Any
 import jax
 
 from stablenum._checker.program import Program
+from stablenum._mesh import is_on_host
 
 _WORTH_BYTES = 1 << 17
-
-
-def _is_local(x: Any) -> bool:
-    return isinstance(x, jax.Array) and not x.is_deleted() and [d.platform for d in x.devices()] == ["cpu"]
 
 
 def _kind(x: Any) -> tuple[Any, ...]:
@@ -35,7 +32,7 @@ class Spares:
     def take(self, arrays: Sequence[Any]) -> list[Any]:
         """Returns buffers that a call with these arguments may overwrite."""
         if not self._kinds or not all(
-            i < len(arrays) and _kind(arrays[i]) == kind and _is_local(arrays[i])
+            i < len(arrays) and _kind(arrays[i]) == kind and is_on_host(arrays[i])
             for i, kind in self._kinds.items()
         ):
             return []
@@ -49,7 +46,7 @@ class Spares:
         """Takes over the donated arguments of a call that has passed, unless another call still needs one."""
         if self._kinds and program is self._program:
             donated = [arrays[i] for i in self._kinds]
-            if all(map(_is_local, donated)) and set(map(id, donated)).isdisjoint(map(id, in_use)):
+            if all(map(is_on_host, donated)) and set(map(id, donated)).isdisjoint(map(id, in_use)):
                 self._stock.append(donated)
 
 
@@ -57,7 +54,7 @@ def _reusable(program: Program, arrays: Sequence[Any]) -> list[int]:
     """Returns the large arguments that the bare step would overwrite too, so that nobody still holds them."""
     jaxpr = program.body.jaxpr
     if program.holds("shard_map", "sharding_constraint") or not all(
-        _is_local(x) for x in arrays if isinstance(x, jax.Array)
+        is_on_host(x) for x in arrays if isinstance(x, jax.Array)
     ):
         return []
     donated, returned = set(), set(map(id, jaxpr.outvars))
@@ -79,7 +76,7 @@ def _reusable(program: Program, arrays: Sequence[Any]) -> list[int]:
         if (
             id(var) in donated
             and id(var) not in returned
-            and _is_local(x)
+            and is_on_host(x)
             and x.nbytes >= _WORTH_BYTES
             and room[_kind(x)]
         ):

@@ -6,9 +6,12 @@ a model repeats one layer, so it has few distinct pieces.
 
 from __future__ import annotations
 
+import functools
 import itertools
+import os
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -22,10 +25,11 @@ from stablenum._jaxpr.nodes import Equation, variables
 # In equations. Short pieces repeat more often, but each executable costs as much as twenty equations do.
 _SHORTEST, _LONGEST = 8, 128
 _WINDOW = 4
+_MOST_THREADS = 8
 
 
 class Piece(NamedTuple):
-    run: Any
+    executable: Future[Any]
     inputs: list[Any]  # Variables and literals.
     outputs: list[Any]
     finished: list[Any]  # The variables that no later piece reads.
@@ -45,7 +49,7 @@ class Plan(NamedTuple):
 
         for piece in self.pieces:
             # Dispatch that ran ahead would allocate the results of many pieces at once.
-            outs = jax.block_until_ready(piece.run(*map(read, piece.inputs)))
+            outs = jax.block_until_ready(piece.executable.result()(*map(read, piece.inputs)))
             env.update(zip(piece.outputs, outs, strict=True))
             for var in piece.finished:
                 del env[var]
@@ -53,14 +57,18 @@ class Plan(NamedTuple):
 
 
 class Piecewise:
-    """Runs `fn`, which must be pure and on one device. `jit` compiles each piece."""
+    """Runs `fn`, which must be pure, on the one device of `sharding`. `jit` compiles each piece."""
 
     def __init__(
-        self, fn: Callable[..., Any], static_argnums: tuple[int, ...], jit: Callable[..., Any] = jax.jit
+        self,
+        fn: Callable[..., Any],
+        static_argnums: tuple[int, ...],
+        sharding: jax.sharding.Sharding,
+        jit: Callable[..., Any] = jax.jit,
     ) -> None:
-        self._whole = jax.jit(fn, static_argnums=static_argnums)
-        self._static, self._jit = static_argnums, jit
-        self._executables: dict[Hashable, Any] = {}
+        self._whole, self._static = jax.jit(fn, static_argnums=static_argnums), static_argnums
+        self._jit = functools.partial(jit, in_shardings=sharding, out_shardings=sharding)
+        self._executables: dict[Hashable, Future[Any]] = {}
         self.plans: dict[Hashable, Plan] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -73,38 +81,47 @@ class Piecewise:
     def _plan(self, traced: jax.stages.Traced) -> Plan:
         jaxpr, consts = _compat.open_jaxpr(_compat.plain_jaxpr(traced))
         needed, pieces = set(variables(jaxpr.outvars)), []
-        for eqns in reversed(_cut(_live(jaxpr))):
-            made = dict.fromkeys(var for eqn in eqns for var in eqn.outvars)
-            read = dict.fromkeys(var for eqn in eqns for var in variables(eqn.invars) if var not in made)
-            # As arguments, the integers that number a layer's operations do not tell its pieces apart.
-            inputs = [*read, *{id(x): x for eqn in eqns for x in eqn.invars if _is_passed(x)}.values()]
-            outputs = [var for var in made if var in needed]
-            finished = [var for var in read if var not in needed]
-            pieces.append(Piece(self._compile(eqns, inputs, outputs), inputs, outputs, finished))
-            needed.update(read)
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+            for eqns in reversed(_cut(_live(jaxpr))):
+                made = dict.fromkeys(var for eqn in eqns for var in eqn.outvars)
+                read = dict.fromkeys(var for eqn in eqns for var in variables(eqn.invars) if var not in made)
+                # As arguments, the integers that number a layer's operations do not tell its pieces apart.
+                inputs = [*read, *{id(x): x for eqn in eqns for x in eqn.invars if _is_passed(x)}.values()]
+                outputs = [var for var in made if var in needed]
+                if (key := _signature(eqns, inputs, outputs)) not in self._executables:
+                    lowered = self._jit(_function(eqns, inputs, outputs)).lower(*(x.aval for x in inputs))
+                    self._executables[key] = pool.submit(lowered.compile)
+                finished = [var for var in read if var not in needed]
+                pieces.append(Piece(self._executables[key], inputs, outputs, finished))
+                needed.update(read)
         return Plan(jaxpr, consts, pieces[::-1], traced.out_tree)
 
-    def _compile(self, eqns: list[Equation], inputs: list[Any], outputs: list[Any]) -> Any:
-        def run(*values: Any) -> list[Any]:
-            env = dict(zip(map(id, inputs), values, strict=True))
-            for eqn in eqns:
-                env |= {id(x): x.val for x in eqn.invars if id(x) not in env}
-                with eqn.ctx.manager:
-                    outs = bind(eqn, [env[id(x)] for x in eqn.invars])
-                env.update(zip(map(id, eqn.outvars), outs, strict=True))
-            return [env[id(var)] for var in outputs]
 
-        numbers = {id(x): i for i, x in enumerate([*inputs, *(var for eqn in eqns for var in eqn.outvars)])}
+def _function(eqns: list[Equation], inputs: list[Any], outputs: list[Any]) -> Callable[..., list[Any]]:
+    def piece(*values: Any) -> list[Any]:
+        env = dict(zip(map(id, inputs), values, strict=True))
+        for eqn in eqns:
+            env |= {id(x): x.val for x in eqn.invars if id(x) not in env}
+            with eqn.ctx.manager:
+                outs = bind(eqn, [env[id(x)] for x in eqn.invars])
+            env.update(zip(map(id, eqn.outvars), outs, strict=True))
+        return [env[id(var)] for var in outputs]
 
-        def name(atom: Any) -> Hashable:
-            return numbers[id(atom)] if id(atom) in numbers else (atom.aval, np.asarray(atom.val).tobytes())
+    return piece
 
-        key = (
-            tuple(atom.aval for atom in inputs),
-            tuple((e.primitive, e.ctx, tuple(e.params.items()), tuple(map(name, e.invars))) for e in eqns),
-            tuple(map(name, outputs)),
-        )
-        return self._executables.setdefault(key, self._jit(run))
+
+def _signature(eqns: list[Equation], inputs: list[Any], outputs: list[Any]) -> Hashable:
+    """Returns a value that two pieces share only if they compute the same function."""
+    numbers = {id(x): i for i, x in enumerate([*inputs, *(var for eqn in eqns for var in eqn.outvars)])}
+
+    def name(atom: Any) -> Hashable:
+        return numbers[id(atom)] if id(atom) in numbers else (atom.aval, np.asarray(atom.val).tobytes())
+
+    return (
+        tuple(atom.aval for atom in inputs),
+        tuple((e.primitive, e.ctx, tuple(e.params.items()), tuple(map(name, e.invars))) for e in eqns),
+        tuple(map(name, outputs)),
+    )
 
 
 def _is_passed(atom: Any) -> bool:

@@ -6,8 +6,9 @@ sites that it is given. Its keys follow something else: zeros that are underflow
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +24,17 @@ from stablenum._jaxpr.primitives import ELEMENTWISE
 from stablenum._mesh import spread_like
 from stablenum._tracer import flow, keys, repair
 from stablenum._tracer.keys import NONE, Key
-from stablenum._tracer.walk import Options, Shadowed, Site, Walker, holds_floats, indices, loop_depth, site_of
+from stablenum._tracer.walk import (
+    CONTROL_FLOW,
+    Options,
+    Shadowed,
+    Site,
+    Walker,
+    holds_floats,
+    indices,
+    loop_depth,
+    site_of,
+)
 
 NEVER = np.int32(np.iinfo(np.int32).max)
 _MOST_OPERANDS = 3
@@ -68,6 +79,10 @@ class Reading(NamedTuple):
     measured: bool
 
 
+class _Finished(Exception):
+    """Every site has been read, so the rest of the step need not be traced."""
+
+
 class Examination(Walker):
     """Reads the operands at some of the sites.
 
@@ -104,6 +119,17 @@ class Examination(Walker):
         self._follows_zeros = not options.coarse and any(
             site.node and site.node.name in repair.NEEDS_ZERO for site in numbers
         )
+
+    def read_sites(self, arrays: Sequence[Any]) -> None:
+        with contextlib.suppress(_Finished):
+            self.start(arrays)
+
+    def equation(self, node: Node, boxes: list[Any]) -> list[Any]:
+        if len(self.readings) == len(self.numbers) and not any(
+            n.name in CONTROL_FLOW for n in node.lineage()
+        ):
+            raise _Finished
+        return super().equation(node, boxes)
 
     def source(self, site: Site, value: Any) -> None:
         if site in self.numbers:

@@ -27,7 +27,7 @@ from stablenum._tree import is_inexact
 
 _KEEPS_CONSTANT = ("broadcast_in_dim", "convert_element_type", "reshape", "pvary", "copy", "reshard", "neg")
 _THROUGH_REF = "The tracer does not follow values through a `jax.Ref`, so it may blame a read."
-_CONTROL_FLOW = ("scan", "while", "cond", "shard_map")
+CONTROL_FLOW = ("scan", "while", "cond", "shard_map")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,7 +160,7 @@ class Walker(Evaluator, abc.ABC):
             self.check(None, boxes, when=boxes[0].value != node.bodies.index(quiet))
             return self.run(quiet, boxes[1:])
         outer = self.call_operands
-        if node.name in _CONTROL_FLOW:
+        if node.name in CONTROL_FLOW:
             self.call_operands = []
         elif node.name == "jit" and any(source.module_of(f.file) is None for f in source.own_frames(node)):
             self.call_operands = [box.value for box in boxes if not isinstance(box, Constant)]

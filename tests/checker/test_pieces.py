@@ -11,6 +11,7 @@ from stablenum._jaxpr import pieces
 from stablenum._jaxpr.pieces import Piecewise
 from tests.support import assert_close, blamed, four_devices, mesh
 
+HERE = jnp.zeros(()).sharding
 TABLE = np.arange(4, dtype=np.float32)
 
 
@@ -37,9 +38,9 @@ def layers(xp, depth, x, count):
 def test_a_deeper_function_compiles_no_more_pieces(plans):
     x, count = np.linspace(0, 1, 4, dtype=np.float32), np.int32(1)
     for depth in (10, 100):
-        got = Piecewise(layers, (0, 1))(jnp, depth, x, count)
+        got = Piecewise(layers, (0, 1), HERE)(jnp, depth, x, count)
         assert_close(got, layers(np, depth, x, count))
-    shallow, deep = ({piece.run for piece in plan.pieces} for plan in plans)
+    shallow, deep = ({piece.executable for piece in plan.pieces} for plan in plans)
     assert len(deep) == len(shallow) < len(plans[0].pieces)
 
 
@@ -59,7 +60,7 @@ def test_pieces_that_look_alike_are_not_confused(layer):
         return x
 
     x = np.arange(4, dtype=np.float32).reshape(2, 2)
-    assert_close(Piecewise(run, (0,))(jnp, x, x.T + 1), run(np, x, x.T + 1))
+    assert_close(Piecewise(run, (0,), HERE)(jnp, x, x.T + 1), run(np, x, x.T + 1))
 
 
 def deep_loss(gates, x):
@@ -74,7 +75,7 @@ def test_layers_that_share_an_executable_are_told_apart(layer, plans):
     gates = [jnp.ones(4).at[2].set(i != layer) for i in range(12)]
     origin = blamed(jax.grad(deep_loss), gates, jnp.zeros(4))
     assert (origin.scope, origin.index, origin.cause) == (f"layer_{layer}", (2,), "derivative of sqrt at 0")
-    assert len({piece.run for piece in plans[0].pieces}) < len(plans[0].pieces) / 2
+    assert len({piece.executable for piece in plans[0].pieces}) < len(plans[0].pieces) / 2
 
 
 @four_devices
@@ -83,3 +84,9 @@ def test_a_sharded_step_is_replayed_whole(kind, plans):
     gate = jax.device_put(TABLE - 1, NamedSharding(mesh(kind=kind), PartitionSpec("data")))
     assert blamed(deep_loss, [gate], 0.0).shard == {"data": 0}
     assert not plans
+
+
+@four_devices
+def test_the_pieces_run_on_the_device_of_the_step(plans):
+    gates, x = jax.device_put(([TABLE - 1] * 3, TABLE), jax.devices()[2])
+    assert blamed(deep_loss, gates, x).index == (0,) and plans
