@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import statistics
+import time
 import tracemalloc
 from collections.abc import Callable
 from typing import Any
@@ -121,14 +122,42 @@ def functions() -> Table:
     ]
 
 
-def host() -> Table:
-    """The host's share"""
+def _around_executable() -> tuple[float, float]:
+    """Returns the seconds that `guard` spends outside its executable, and those of a pytree round trip.
+
+    The executable takes several times as long, so a difference of whole calls would be noise.
+    """
     tree = {f"layer_{i}": {"kernel": jnp.ones(4), "bias": jnp.ones(4)} for i in range(500)}
     guarded = sn.guard(jax.jit(lambda tree: jax.tree.map(jnp.sin, tree)))
-    layout, arrays, _ = guarded._runner.planner.flatten((tree,), {})
-    executable = functools.partial(guarded._runner.compiled, layout, frozenset(), [], *arrays)
-    pairs = timing.turns(timing.repeat(lambda: bool(executable()[1])), timing.repeat(guarded, tree))
+    executable, inside = guarded._runner.compiled, []
 
+    def timed(*args: Any) -> Any:
+        start = time.perf_counter()
+        _, flag, *_ = results = executable(*args)
+        flag.block_until_ready()
+        inside.append(time.perf_counter() - start)
+        return results
+
+    def round_trip() -> Any:
+        leaves, treedef = jax.tree.flatten(tree)
+        return treedef.unflatten(timed(layout, frozenset(), [], *leaves)[2])
+
+    def outside(call: Callable[[], Any]) -> float:
+        start = time.perf_counter()
+        _kept = call()  # Freeing the results is the caller's cost.
+        return time.perf_counter() - start - inside.pop()
+
+    guarded._runner.compiled = timed
+    layout, *_ = guarded._runner.planner.flatten((tree,), {})
+    ours, floor = zip(
+        *((outside(lambda: guarded(tree)), outside(round_trip)) for _ in range(1000)), strict=True
+    )
+    return statistics.median(ours), statistics.median(floor)
+
+
+def host() -> Table:
+    """The host's share"""
+    ours, floor = _around_executable()
     loop = timing.repeat(sn.guard(jax.jit(jnp.sin), lag=2), jnp.ones(4))
     loop(100)
     tracemalloc.start()
@@ -139,9 +168,10 @@ def host() -> Table:
     tracemalloc.stop()
     return [
         ["", "measured"],
+        ["`guard`'s time outside its executable, on a call with 1,000 leaves", f"{1e3 * ours:.2f} ms"],
         [
-            "`guard`'s time around its executable, on a call with 1,000 leaves",
-            f"{1e3 * statistics.median(b - a for a, b in pairs):.2f} ms",
+            "the same, less the flattening and unflattening that `jax.jit` does too",
+            f"{1e3 * (ours - floor):.2f} ms",
         ],
         [
             "growth over 100,000 guarded calls",
