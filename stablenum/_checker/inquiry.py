@@ -110,8 +110,9 @@ def _single_device(program: Program, arrays: Sequence[Any]) -> Any:
     bodies = [program.body, *(body for node in program.nodes for body in node.bodies)]
     given = [arrays, [body.consts for body in bodies], [[*n.eqn.params.values()] for n in program.nodes]]
     found = [x.sharding if isinstance(x, jax.Array) else x for x in jax.tree.leaves(given)]
-    first, *others = {x for x in found if isinstance(x, jax.sharding.Sharding)} or {None}
-    return None if others or isinstance(first, jax.NamedSharding) else first
+    shardings = {x for x in found if isinstance(x, jax.sharding.Sharding)}
+    only = shardings.pop() if len(shardings) == 1 else None
+    return None if isinstance(only, jax.NamedSharding) else only
 
 
 def summary(error: BaseException | None) -> str:
