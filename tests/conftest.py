@@ -1,4 +1,10 @@
 import os
+import pathlib
 
-# A real mesh on a machine with no accelerator. This must come before JAX starts.
+# These must come before JAX starts. Processes that the tests start inherit them.
+# A real mesh on a machine with no accelerator.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# Compiling is most of the tests' time, so a second run reads the executables from disk.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(pathlib.Path(__file__).parent.parent / ".jax_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES", "-1")

@@ -1,6 +1,7 @@
 """What released versions stored must keep opening. The fixtures are never regenerated."""
 
 import json
+import pickle
 
 import flax.serialization
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax import nnx
 
 import stablenum as sn
 from tests.support import ROOT, assert_close
@@ -27,7 +29,12 @@ def from_msgpack():
     return flax.serialization.from_bytes(TEMPLATE, (FIXTURES / "states.msgpack").read_bytes())
 
 
-@pytest.mark.parametrize("read", [from_orbax, from_msgpack])
+def from_dump():
+    (stats, optimizer, _), _ = sn.load_dump(FIXTURES / "states").inputs
+    return {"optimizer": optimizer, "stats": stats}
+
+
+@pytest.mark.parametrize("read", [from_orbax, from_msgpack, from_dump])
 def test_states(read):
     """They saw the gradients [3, 4] and then [6, NaN]."""
     stored = read()
@@ -47,6 +54,7 @@ def test_states(read):
         "skip_nonfinite/stalled",
     )
     assert_close([metrics[key] for key in keys], [2, 1, 6, 1, 1, True])
+    assert type(stored["stats"]) is sn.BatchStats
     assert_close(stored["stats"], sn.BatchStats(jnp.array([1.0, 2.0]), jnp.array([3.0, 4.0])))
     assert TX.update({"w": jnp.ones(2)}, stored["optimizer"])[0]["w"].tolist() == [2.5, 3]
 
@@ -71,3 +79,20 @@ def test_report_opens_whole():
         and sn.Report.from_dict(data).to_dict().items()
         >= (data | {"format_version": sn.Report().to_dict()["format_version"]}).items()
     )
+
+
+def test_dump_of_an_nnx_module():
+    with pytest.raises(sn.DumpError, match="Flax NNX object"):
+        _ = sn.load_dump(FIXTURES / "nnx").inputs
+    template = sn.nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+    (model, x), _ = sn.load_dump(FIXTURES / "nnx", like=((template, jnp.zeros((1, 2))), {})).inputs
+    assert (model.mean[...].tolist(), model.scale[...].tolist(), x.tolist()) == ([1, 2], [5, 6], [[4, -1]])
+
+
+def test_pickled_error_and_origin():
+    error, origin = (pickle.loads((FIXTURES / f"{name}.pickle").read_bytes()) for name in ("error", "origin"))
+    assert (type(error), type(error.report), type(origin)) == (sn.NonFiniteError, sn.Report, sn.Origin)
+    assert (error.step, error.inputs, error.dump, error.report.outputs) == (3, None, None, ("out",))
+    for found in (error.report.origin, origin):
+        assert (found.source, found.operands, found.stack[0].line) == ("return jnp.sqrt(x)", (-1,), 3)
+        assert "sqrt of a negative number" in str(sn.Report(origins=(found,)))
