@@ -1,4 +1,4 @@
-"""`stabilize`: a second rule table over the jaxpr evaluator, which repairs derivatives."""
+"""`stabilize`: JAX's own derivative, and a second look at it wherever that is not finite."""
 
 from stablenum._stabilize.transform import stabilize
 

@@ -1,7 +1,7 @@
 """Derivative rules for the primitives whose own formula cannot be mended term by term.
 
-Each takes the equation, its operands and their tangents, and returns its results and theirs. They
-may divide by zero: like any rule, they run under the repair that zeroes a singular coefficient.
+Each takes the equation, its operands and their tangents (None for a constant), and returns its results
+and theirs. They may divide by zero: like any rule, they run under the repair.
 """
 
 from __future__ import annotations
@@ -13,20 +13,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 
 from stablenum._jaxpr.evaluate import bind
 from stablenum._jaxpr.nodes import Equation
 from stablenum._mesh import spread_like
+from stablenum._stabilize.rules import Arrays
 
-Formula = Callable[[Equation, list[Any], list[Any]], tuple[list[Any], list[Any]]]
+Formula = Callable[[Equation, Arrays, list[Any]], tuple[Arrays, Arrays]]
 _matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
-def _total(terms: list[Any], like: Any) -> list[Any]:
+def _total(terms: Arrays, like: jax.Array) -> Arrays:
     return [functools.reduce(lax.add, [spread_like(term, like) for term in terms])]
 
 
-def _divide(eqn: Equation, xs: list[Any], ts: list[Any]) -> Any:
+def _divide(eqn: Equation, xs: Arrays, ts: list[Any]) -> tuple[Arrays, Arrays]:
     """JAX multiplies by `y**-2`, which overflows long before the slope `x / y**2` does."""
     y, (dx, dy), (out,) = xs[1], ts, bind(eqn, xs)
     terms = [] if dx is None else [lax.div(dx, y)]
@@ -35,7 +37,7 @@ def _divide(eqn: Equation, xs: list[Any], ts: list[Any]) -> Any:
     return [out], _total(terms, out)
 
 
-def _arctan2(eqn: Equation, xs: list[Any], ts: list[Any]) -> Any:
+def _arctan2(eqn: Equation, xs: Arrays, ts: list[Any]) -> tuple[Arrays, Arrays]:
     """`x**2 + y**2` underflows to a false singularity."""
     (out,) = bind(eqn, xs)
     size = lax.stop_gradient(jnp.maximum(*map(abs, xs)))
@@ -49,7 +51,7 @@ def _adjoint(x: jax.Array) -> jax.Array:
     return x.mT.conj()
 
 
-def _svd(eqn: Equation, xs: list[Any], ts: list[Any]) -> Any:
+def _svd(eqn: Equation, xs: Arrays, ts: list[Any]) -> tuple[Arrays, Arrays]:
     """Splits the rotation of U and V into the part they share and the part that turns one against the other.
 
     Only the first is singular at repeated values. JAX's formula mixes the two, and so loses the
@@ -76,7 +78,7 @@ def _outside(basis: jax.Array, x: jax.Array) -> jax.Array:
     return x - _matmul(basis, _matmul(_adjoint(basis), x))
 
 
-def _qr(eqn: Equation, xs: list[Any], ts: list[Any]) -> Any:
+def _qr(eqn: Equation, xs: Arrays, ts: list[Any]) -> tuple[Arrays, Arrays]:
     """Holds still the columns of Q that a zero pivot leaves free, and keeps `dQ R + Q dR = dA`."""
     (da,), (q, r) = ts, bind(eqn, xs)
     k = q.shape[-1]
@@ -92,7 +94,7 @@ def _qr(eqn: Equation, xs: list[Any], ts: list[Any]) -> Any:
 
 def formula(eqn: Equation) -> Formula | None:
     name, params = eqn.primitive.name, eqn.params
-    if name == "div":
+    if name == "div" and not isinstance(eqn.invars[1], core.Literal):
         return _divide
     if name == "atan2" and not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.complexfloating):
         return _arctan2

@@ -1,11 +1,9 @@
-"""Catches `stabilize(grad(f))`, which would silently repair nothing."""
+"""Catches `stabilize(grad(f))`, which is the wrong way round."""
 
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
@@ -13,7 +11,6 @@ from stablenum._jaxpr import source
 from stablenum._jaxpr.nodes import Body
 
 TRANSFORM = "stabilize"
-_ADVICE = "A derivative that is already taken cannot be repaired. Write jax.grad(sn.stabilize(loss))."
 _DERIVATIVES = ("grad_f", "grad_f_aux", "value_and_grad_f", "jacfun")
 
 
@@ -25,7 +22,7 @@ def _is_derivative(body: Body) -> bool:
     return any(frame.function.rpartition(".")[2] in _DERIVATIVES for frame in entry)
 
 
-def check_order(body: Body, arrays: Sequence[Any]) -> None:
+def check_order(body: Body, arrays: Sequence[jax.Array]) -> None:
     """A loss may hold a gradient of its own, so only a bare derivative is certainly a mistake."""
     if any(type(x).__name__ in ("JVPTracer", "LinearizeTracer") for x in arrays):
         return
@@ -33,11 +30,6 @@ def check_order(body: Body, arrays: Sequence[Any]) -> None:
     if TRANSFORM in transforms:
         return
     if _is_derivative(body):
-        raise TypeError(f"`stabilize` was given the result of jax.grad or its kin. {_ADVICE}")
-    atoms: list[Any] = body.jaxpr.outvars
-    if "transpose" in transforms and any(
-        isinstance(a.aval, jax.core.ShapedArray) and a.aval.ndim for a in atoms[:2]
-    ):
-        warnings.warn(
-            f"`stabilize` was given a function that takes a gradient inside. {_ADVICE}", stacklevel=3
+        raise TypeError(
+            "`stabilize` was given the result of jax.grad or its kin. Write jax.grad(sn.stabilize(loss))."
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,31 +10,45 @@ from jax.custom_derivatives import SymbolicZero
 
 from stablenum._tree import is_inexact
 
+Arrays = list[jax.Array]
+Flat = Callable[..., Arrays]
+Rule = Callable[[Sequence[jax.Array], dict[int, jax.Array]], tuple[Arrays, Arrays]]
+
 
 def replaced(items: Sequence[Any], changes: Mapping[int, Any]) -> list[Any]:
     return [changes.get(i, x) for i, x in enumerate(items)]
 
 
-def float_jvp(
-    fn: Callable[..., list[Any]], args: Sequence[Any], moving: Mapping[int, Any], with_results: bool = False
-) -> Any:
-    """Returns the tangents of the float results of `fn`, given those of the arguments `moving`."""
+def placed(items: Sequence[Any], positions: Iterable[int], values: Iterable[Any]) -> list[Any]:
+    return replaced(items, dict(zip(positions, values, strict=True)))
 
-    def floats(given: dict[int, Any]) -> tuple[list[Any], list[Any]]:
+
+def floats(arrays: Iterable[jax.Array]) -> Arrays:
+    return [x for x in arrays if is_inexact(jax.typeof(x))]
+
+
+def with_floats(arrays: Iterable[jax.Array], new: Iterable[jax.Array]) -> Arrays:
+    """Returns `arrays` with `new` in place of its `floats`."""
+    rest = iter(new)
+    return [next(rest) if is_inexact(jax.typeof(x)) else x for x in arrays]
+
+
+def float_jvp(fn: Flat, args: Sequence[jax.Array], moving: Mapping[int, jax.Array]) -> tuple[Arrays, Arrays]:
+    """Returns the results of `fn` and the tangents of its `floats`, given those of the arguments `moving`."""
+
+    def of_moving(given: dict[int, jax.Array]) -> tuple[Arrays, Arrays]:
         outs = fn(*replaced(args, given))
-        return [x for x in outs if is_inexact(jax.typeof(x))], outs
+        return floats(outs), outs
 
-    _, tangents, outs = jax.jvp(floats, ({i: args[i] for i in moving},), (dict(moving),), has_aux=True)
-    return (outs, tangents) if with_results else tangents
+    _, tangents, outs = jax.jvp(of_moving, ({i: args[i] for i in moving},), (dict(moving),), has_aux=True)
+    return outs, tangents
 
 
-def differentiable(
-    fn: Callable[..., list[Any]], rule: Callable[[Sequence[Any], dict[int, Any]], tuple[list[Any], list[Any]]]
-) -> Callable[..., list[Any]]:
+def differentiable(fn: Flat, rule: Rule) -> Flat:
     """Gives `fn` a `rule` from its arguments and nonzero tangents to its results and their float tangents."""
     apply = jax.custom_jvp(fn)
 
-    def jvp(xs: Sequence[Any], ts: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def jvp(xs: Sequence[jax.Array], ts: Sequence[Any]) -> tuple[Arrays, list[Any]]:
         moving = {i: t for i, t in enumerate(ts) if not isinstance(t, SymbolicZero) and is_inexact(t)}
         outs, tangents = rule(xs, moving) if moving else (apply(*xs), [])
         rest, avals = iter(tangents), [jax.typeof(x) for x in outs]

@@ -1,8 +1,7 @@
-"""Runs the plain derivative first, and the repaired one only if that is not finite.
+"""Runs JAX's own derivative, and the repair only if that is not finite.
 
-The two agree wherever the plain one is finite, and the repairs cost a large model a fifth of its step.
 Two linear primitives stand around the plain derivative. `leave` makes the choice in forward mode, and
-`enter` makes it when transposed, where it gets the output's cotangent through a side channel.
+`enter` makes it when transposed, where it gets the results' cotangents through a side channel.
 """
 
 from __future__ import annotations
@@ -13,126 +12,194 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
+from stablenum import _compat
 from stablenum._finite import surely_finite
-from stablenum._stabilize.rules import differentiable, float_jvp
+from stablenum._stabilize.program import Program
+from stablenum._stabilize.rules import Arrays, differentiable, float_jvp, floats, with_floats
+from stablenum._stabilize.search import repair
+from stablenum._stabilize.shards import anywhere
 from stablenum._tree import is_inexact
 
-Flat = Callable[..., list[Any]]
+Dims = Sequence[int | None]
+
+
+def call(program: Program, args: Sequence[jax.Array]) -> Arrays:
+    """Returns the program's results, with each of their derivatives repaired."""
+
+    def value(*xs: jax.Array) -> Arrays:
+        return _checked(program, program.plain(*xs), xs)
+
+    return differentiable(value, functools.partial(_jvp, program))(*args)
+
+
+def _jvp(program: Program, args: Sequence[jax.Array], moving: dict[int, jax.Array]) -> tuple[Arrays, Arrays]:
+    avals = [aval.to_tangent_aval() for aval in program.result_types(args) if is_inexact(aval)]
+    derivative = _Derivative(program, tuple(moving), tuple(range(len(avals))), tuple(avals))
+    operands = [*args, *moving.values()]
+    entered = enter_p.bind(*operands, derivative=derivative)
+    outs, plain = float_jvp(program.plain, args, dict(zip(moving, entered, strict=False)))
+    tangents = leave_p.bind(*plain, *entered[len(moving) :], *operands, derivative=derivative)
+    return _standing_for(program, outs, args), tangents
+
+
+def _standing_for(program: Program, plain: Arrays, args: Sequence[jax.Array]) -> Arrays:
+    """Does the work of `call`, where the plain results are at hand."""
+    count = len(plain)
+
+    def value(*xs: jax.Array) -> Arrays:
+        return _checked(program, list(xs[:count]), xs[count:])
+
+    def rule(xs: Sequence[jax.Array], moving: dict[int, jax.Array]) -> tuple[Arrays, Arrays]:
+        return _jvp(program, xs[count:], {i - count: t for i, t in moving.items() if i >= count})
+
+    return differentiable(value, rule)(*map(lax.stop_gradient, plain), *args)
 
 
 @jax.custom_batching.custom_vmap
-def _in_every_lane(flag: jax.Array) -> jax.Array:
+def _in_any_lane(flag: jax.Array) -> jax.Array:
     """Keeps a `cond` one under `vmap`, which would otherwise run both branches."""
     return flag
 
 
-_in_every_lane.def_vmap(lambda size, batched, flag: (_in_every_lane(flag.all()), False))
+_in_any_lane.def_vmap(lambda size, batched, flag: (_in_any_lane(flag.any()), False))
 
 
-def _derivative_of(exact: Flat, args: Sequence[Any], tangents: Sequence[Any], outs: list[Any]) -> list[Any]:
-    moving = {
-        i: t for i, t in enumerate(tangents) if type(t) not in (SymbolicZero, ad.Zero) and is_inexact(t)
-    }
-    return float_jvp(exact, args, moving) if moving else [jnp.zeros_like(x) for x in outs]
-
-
-def _standing_for(exact: Flat, cheap: list[Any], args: Sequence[Any], check: bool) -> list[Any]:
-    """Returns `cheap` with the derivatives of `exact(*args)`. With `check`, only if it is finite."""
-
-    @jax.custom_jvp
-    def choose(cheap: list[Any], args: list[Any]) -> list[Any]:
-        if not check:
-            return cheap
-        healthy = surely_finite(cheap)
-        if not isinstance(healthy, jax.core.Tracer):
-            return cheap if healthy else exact(*args)
-        return lax.cond(_in_every_lane(healthy), lambda: cheap, lambda: exact(*args))
-
-    def rule(primals: Any, tangents: Any) -> Any:
-        outs = choose(*primals)
-        return outs, _derivative_of(exact, primals[1], tangents[1], outs)
-
-    choose.defjvp(rule, symbolic_zeros=True)
-    return choose(cheap, list(args))
+def _checked(program: Program, outs: Arrays, args: Sequence[jax.Array]) -> Arrays:
+    plain = floats(outs)
+    if not (program.can_fail and plain):
+        return outs
+    failed = anywhere(~surely_finite(plain))
+    if not isinstance(failed, jax.core.Tracer):
+        return with_floats(outs, repair(program, args, plain)) if failed else outs
+    return with_floats(
+        outs, lax.cond(_in_any_lane(failed), lambda: repair(program, args, plain), lambda: plain)
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Linear:
-    """The repaired derivative: a function of `primals` operands and then of their tangents."""
+class _Derivative:
+    """The parameter of both primitives, whose last operands are the program's and then their tangents.
 
-    fn: Flat
-    primals: int
-    results: tuple[Any, ...]
+    Attributes:
+      moving: the arguments that have a tangent.
+      kept: the float results whose tangents are wanted.
+      avals: the types of those tangents.
+    """
 
-    def batched(self, dims: Sequence[Any], size: int) -> _Linear:
-        fn = jax.vmap(self.fn, tuple(dims), axis_size=size)
-        return _Linear(fn, self.primals, tuple(core.unmapped_aval(size, 0, aval) for aval in self.results))
+    program: Program
+    moving: tuple[int, ...]
+    kept: tuple[int, ...]
+    avals: tuple[Any, ...]
 
+    def forward(self) -> Program:
+        return self.program.jvp(self.moving).only(self.kept)
 
-def _enter(*args: Any, linear: _Linear) -> list[Any]:
-    return [*args[linear.primals :], *map(ad.zeros_like_aval, linear.results)]
-
-
-def _enter_transpose(cotangents: list[Any], *args: Any, linear: _Linear) -> list[Any]:
-    count, cotangents = linear.primals, list(map(ad.instantiate_zeros, cotangents))
-    avals = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in args[count:]]
-
-    def exact(*given: Any) -> list[Any]:
-        return list(
-            jax.linear_transpose(functools.partial(linear.fn, *given[:count]), *avals)(list(given[count:]))
-        )
-
-    chosen = _standing_for(
-        exact, cotangents[: len(avals)], [*args[:count], *cotangents[len(avals) :]], check=True
-    )
-    return [None] * count + [
-        ct if ad.is_undefined_primal(x) else None for ct, x in zip(chosen, args[count:], strict=True)
-    ]
+    def batched(
+        self, operands: Sequence[jax.Array], dims: Dims, size: int
+    ) -> tuple[_Derivative, Arrays, Dims]:
+        """Maps the program, with each argument and its tangent batched alike."""
+        count, operands, dims = self.program.arity, list(operands), list(dims)
+        for tangent, primal in enumerate(self.moving, count):
+            if dims[primal] != dims[tangent]:
+                for i in (primal, tangent):
+                    operands[i], dims[i] = batching.bdim_at_front(operands[i], dims[i], size), 0
+        avals = tuple(core.unmapped_aval(size, 0, aval) for aval in self.avals)
+        program = self.program.vmap(dims[:count], size)
+        return dataclasses.replace(self, program=program, avals=avals), operands, dims
 
 
-def _enter_jvp(args: Any, tangents: Any, *, linear: _Linear) -> Any:
-    outs = enter_p.bind(*args, linear=linear)  # `leave` ignores the tangents of what passes between them.
-    return outs, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outs]
-
-
-def _size(args: Sequence[Any], dims: Sequence[Any]) -> int:
+def _size(args: Sequence[jax.Array], dims: Dims) -> int:
     return next(x.shape[dim] for x, dim in zip(args, dims, strict=True) if dim is not None)
 
 
-def _enter_batch(args: Any, dims: Any, *, linear: _Linear) -> Any:
-    outs = enter_p.bind(*args, linear=linear.batched(dims, _size(args, dims)))
-    return outs, [*dims[linear.primals :], *[0] * len(linear.results)]
+def _enter(*operands: jax.Array, derivative: _Derivative) -> Arrays:
+    return [*operands[derivative.program.arity :], *map(ad.zeros_like_aval, derivative.avals)]
 
 
-def _leave(*args: Any, linear: _Linear) -> list[Any]:
-    count = len(linear.results)
-    return _standing_for(linear.fn, list(args[:count]), args[2 * count :], check=True)
+def _enter_type(*operands: Any, derivative: _Derivative) -> list[Any]:
+    return [*operands[derivative.program.arity :], *derivative.avals]
 
 
-def _leave_transpose(cotangents: list[Any], *args: Any, linear: _Linear) -> list[Any]:
+def _enter_transpose(cotangents: list[Any], *operands: Any, derivative: _Derivative) -> list[Any]:
+    program, count = derivative.program, len(derivative.moving)
+    seeds = {
+        i: ct for i, ct in zip(derivative.kept, cotangents[count:], strict=True) if type(ct) is not ad.Zero
+    }
+    if not seeds:
+        return [None] * len(operands)
+    args, tangents = operands[: program.arity], operands[program.arity :]
+    wanted = [n for n, t in enumerate(tangents) if ad.is_undefined_primal(t)]
+    backward = program.vjp([derivative.moving[n] for n in wanted], list(seeds))
+    plain = [ad.instantiate_zeros(cotangents[n]) for n in wanted]
+    gradients = dict(zip(wanted, _standing_for(backward, plain, [*args, *seeds.values()]), strict=True))
+    return [None] * len(args) + [gradients.get(n) for n in range(count)]
+
+
+def _enter_jvp(operands: Arrays, tangents: list[Any], *, derivative: _Derivative) -> tuple[Arrays, list[Any]]:
+    outs = enter_p.bind(*operands, derivative=derivative)
+    # `leave` ignores the tangents of what passes between the two.
+    return outs, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outs]
+
+
+def _enter_batch(operands: Arrays, dims: Dims, *, derivative: _Derivative) -> tuple[Arrays, Dims]:
+    batched, operands, dims = derivative.batched(operands, dims, _size(operands, dims))
+    outs = enter_p.bind(*operands, derivative=batched)
+    return outs, [*dims[derivative.program.arity :], *[0] * len(derivative.avals)]
+
+
+def _leave(*args: jax.Array, derivative: _Derivative) -> Arrays:
+    count = len(derivative.kept)
+    return _checked(derivative.forward(), list(args[:count]), args[2 * count :])
+
+
+def _leave_type(*args: Any, derivative: _Derivative) -> list[Any]:
+    return list(derivative.avals)
+
+
+def _leave_transpose(cotangents: list[Any], *args: Any, derivative: _Derivative) -> list[Any]:
     padded = [*cotangents, *cotangents, *[None] * (len(args) - 2 * len(cotangents))]
     return [ct if ad.is_undefined_primal(x) else None for ct, x in zip(padded, args, strict=True)]
 
 
-def _leave_jvp(args: Any, tangents: Any, *, linear: _Linear) -> Any:
-    outs, skip = leave_p.bind(*args, linear=linear), 2 * len(linear.results)
-    return outs, _derivative_of(linear.fn, args[skip:], tangents[skip:], outs)
+def _leave_jvp(args: Arrays, tangents: list[Any], *, derivative: _Derivative) -> tuple[Arrays, list[Any]]:
+    outs, skip = leave_p.bind(*args, derivative=derivative), 2 * len(derivative.kept)
+    moving = {i: t for i, t in enumerate(tangents[skip:]) if type(t) is not ad.Zero and is_inexact(t)}
+    if not moving:
+        return outs, [ad.Zero(aval) for aval in derivative.avals]
+    return outs, _jvp(derivative.forward(), args[skip:], moving)[1]
 
 
-def _leave_batch(args: Any, dims: Any, *, linear: _Linear) -> Any:
-    skip, size = 2 * len(linear.results), _size(args, dims)
+def _leave_batch(args: Arrays, dims: Dims, *, derivative: _Derivative) -> tuple[Arrays, Dims]:
+    skip, size = 2 * len(derivative.kept), _size(args, dims)
     fronted = [batching.bdim_at_front(x, dim, size) for x, dim in zip(args[:skip], dims, strict=False)]
-    outs = leave_p.bind(*fronted, *args[skip:], linear=linear.batched(dims[skip:], size))
+    batched, operands, _ = derivative.batched(args[skip:], dims[skip:], size)
+    outs = leave_p.bind(*fronted, *operands, derivative=batched)
     return outs, [0] * len(outs)
 
 
-def _primitive(name: str, impl: Flat, abstract: Flat, jvp: Any, transpose: Any, batch: Any) -> core.Primitive:
+def _leave_pruned(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """Drops the tangent of an auxiliary result, which may come from a loop that has no transpose."""
+    eqn = _compat.pruned_equation(rest)
+    if not any(used):
+        return [False] * len(eqn.invars), None
+
+    def needed(items: Sequence[Any], flags: list[bool] = used) -> list[Any]:
+        return [x for x, flag in zip(items, flags, strict=True) if flag]
+
+    old = eqn.params["derivative"]
+    new = dataclasses.replace(old, kept=tuple(needed(old.kept)), avals=tuple(needed(old.avals)))
+    inputs = [*used, *used, *[True] * (len(eqn.invars) - 2 * len(used))]
+    return inputs, eqn.replace(
+        invars=needed(eqn.invars, inputs), outvars=needed(eqn.outvars), params={"derivative": new}
+    )
+
+
+def _primitive(name: str, *rules: Callable[..., Any]) -> core.Primitive:
+    impl, abstract, jvp, transpose, batch = rules
     primitive = core.Primitive(f"stablenum_{name}")
     primitive.multiple_results = True
     primitive.def_impl(impl)
@@ -143,34 +210,6 @@ def _primitive(name: str, impl: Flat, abstract: Flat, jvp: Any, transpose: Any, 
     return primitive
 
 
-enter_p = _primitive(
-    "enter",
-    _enter,
-    lambda *xs, linear: [*xs[linear.primals :], *linear.results],
-    _enter_jvp,
-    _enter_transpose,
-    _enter_batch,
-)
-leave_p = _primitive(
-    "leave", _leave, lambda *xs, linear: list(linear.results), _leave_jvp, _leave_transpose, _leave_batch
-)
-
-
-def with_shortcut(plain: Flat, repaired: Flat) -> Flat:
-    """Returns a function with the values and derivatives of `repaired`, which runs `plain` where it can."""
-
-    def rule(xs: Sequence[Any], moving: dict[int, Any]) -> tuple[list[Any], list[Any]]:
-        def exact(*args: Any) -> list[Any]:
-            return float_jvp(repaired, args[: len(xs)], dict(zip(moving, args[len(xs) :], strict=True)))
-
-        results = [
-            aval.to_tangent_aval() for aval in jax.make_jaxpr(plain)(*xs).out_avals if is_inexact(aval)
-        ]
-        linear, args = _Linear(exact, len(xs), tuple(results)), [*xs, *moving.values()]
-        entered = enter_p.bind(*args, linear=linear)
-        outs, cheap = float_jvp(plain, xs, dict(zip(moving, entered, strict=False)), with_results=True)
-        floats = iter(_standing_for(repaired, [x for x in outs if is_inexact(x)], xs, check=False))
-        tangents = leave_p.bind(*cheap, *entered[len(moving) :], *args, linear=linear)
-        return [next(floats) if is_inexact(x) else x for x in outs], tangents
-
-    return differentiable(plain, rule)
+enter_p = _primitive("enter", _enter, _enter_type, _enter_jvp, _enter_transpose, _enter_batch)
+leave_p = _primitive("leave", _leave, _leave_type, _leave_jvp, _leave_transpose, _leave_batch)
+partial_eval.dce_rules[leave_p] = _leave_pruned

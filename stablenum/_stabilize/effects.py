@@ -1,0 +1,118 @@
+"""Keeps the function's side effects from happening again in a repair."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from stablenum._jaxpr import source
+from stablenum._jaxpr.evaluate import Evaluator, bind
+from stablenum._jaxpr.nodes import Body, Node
+from stablenum._stabilize.names import HAVE_RULES, MESSAGES
+from stablenum._stabilize.precision import bind_promoted
+from stablenum._stabilize.rules import Arrays, Flat, placed
+
+
+def only_reports(node: Node) -> bool:
+    """Tells whether a node returns its operands or nothing, and is there for its effect."""
+    silent_callback = node.name == "io_callback" and not node.eqn.outvars
+    return silent_callback or node.name in (*MESSAGES, "stablenum_mark")
+
+
+def quiet_branch(node: Node) -> Body | None:
+    """If `node` is Equinox's `error_if`, which a nudge may trip, returns the branch that passes."""
+
+    def raises(body: Body) -> bool:
+        callbacks = [inner for inner in body.nodes if inner.name == "pure_callback"]
+        frames = (frame for inner in callbacks for frame in source.own_frames(inner))
+        return any(source.module_of(frame.file) == "equinox._errors" for frame in frames)
+
+    quiet = [body for body in node.bodies if not raises(body)] if node.name == "cond" else []
+    return quiet[0] if len(quiet) == 1 < len(node.bodies) else None
+
+
+def call_unordered(node: Node, operands: Arrays) -> Arrays:
+    """Calls an `io_callback` that no tape holds. A repair has no place in the order of effects."""
+    eqn = node.eqn.replace(params={**node.eqn.params, "ordered": False})
+    return bind_promoted(Node(eqn, node.parent, node.expand), operands)
+
+
+def is_ref(x: Any) -> bool:
+    return isinstance(x, jax.Ref)
+
+
+def with_own_refs(fn: Flat, refs: Sequence[int]) -> Flat:
+    """Returns a pure `fn`, which takes the contents of the arguments `refs` and returns them last."""
+
+    def pure(*args: jax.Array) -> Arrays:
+        copies = [jax.new_ref(lax.stop_gradient(args[i])) for i in refs]
+        outs = fn(*placed(args, refs, copies))
+        return [*outs, *(lax.stop_gradient(jax.freeze(copy)) for copy in copies)]
+
+    return pure
+
+
+def _taped(body: Body) -> list[Node]:
+    """Returns the callbacks whose results can be kept: those that run a known number of times."""
+    unfit = ("while", "shard_map", *HAVE_RULES)
+    callbacks = [node for node in body.walk() if node.name == "io_callback"]
+    return [node for node in callbacks if not any(level.name in unfit for level in node.lineage())]
+
+
+class _Tape(Evaluator):
+    def __init__(self, body: Body, tracks: list[Arrays]) -> None:
+        super().__init__()
+        self.numbers = {node: number for number, node in enumerate(_taped(body))}
+        self.tracks = tracks
+
+    def enters(self, node: Node) -> bool:
+        return any(node in callback.lineage() for callback in self.numbers)
+
+
+class _Recorder(_Tape):
+    def primitive(self, node: Node, boxes: Arrays) -> Arrays:
+        if only_reports(node) and node not in self.numbers:  # The run that follows reports.
+            return boxes[: len(node.eqn.outvars)]
+        outs = bind(node.eqn, boxes)
+        if node in self.numbers:
+            number, state = self.numbers[node], list(self.state)
+            pairs = zip(state[number], outs, strict=True)
+            state[number] = [track.at[tuple(self.iteration)].set(x) for track, x in pairs]
+            self.state = state
+        return outs
+
+    def enters(self, node: Node) -> bool:
+        return node.name not in HAVE_RULES
+
+
+class _Player(_Tape):
+    def primitive(self, node: Node, boxes: Arrays) -> Arrays:
+        if node not in self.numbers:
+            return bind(node.eqn, boxes)
+        return [track[tuple(self.iteration)] for track in self.tracks[self.numbers[node]]]
+
+
+def needs_tape(body: Body) -> bool:
+    return any(node.eqn.outvars for node in _taped(body))
+
+
+def record(body: Body, args: Sequence[jax.Array]) -> list[Arrays]:
+    """Runs `body` for its callbacks, and returns what each gave in each iteration."""
+
+    def blank(node: Node) -> Arrays:
+        trips = [loop.eqn.params["length"] for loop in node.loops()]
+        return [jnp.zeros((*trips, *var.aval.shape), var.aval.dtype) for var in node.eqn.outvars]
+
+    recorder = _Recorder(body, [])
+    recorder.state = [blank(node) for node in recorder.numbers]
+    recorder.run(body, lax.stop_gradient(list(args)))
+    return recorder.state
+
+
+def play(body: Body, tracks: list[Arrays], args: Sequence[jax.Array]) -> Arrays:
+    """Runs `body` with what `record` returned in place of its callbacks."""
+    return _Player(body, tracks).run(body, args)

@@ -1,0 +1,12 @@
+"""The primitives that `stabilize` knows by name. Their singular points are in `nudges.py`."""
+
+PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+SOLVES = ("triangular_solve", "tridiagonal_solve")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "sign")
+CONTROL_FLOW = ("scan", "while", "cond", "shard_map")
+# Inlining these would lose the rule that they carry.
+HAVE_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "custom_linear_solve", "composite")
+# These mean something else in another dtype.
+READ_BITS = ("bitcast_convert_type", "nextafter", "ffi_call")
+# These only tell the host something.
+MESSAGES = ("debug_print", "debug_callback", "check", "inspect_sharding", "dce_sink")

@@ -1,0 +1,135 @@
+"""A function, or one of its derivatives, in the two forms that a repair needs."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from stablenum._stabilize.rules import Arrays, Flat, float_jvp, floats, placed
+from stablenum._stabilize.shards import anywhere
+
+
+class Outcome(NamedTuple):
+    """What one run of a program gives.
+
+    Attributes:
+      results: its float results.
+      sound: for each, where the value that it is a derivative of is finite. Nothing else is repaired.
+      values: those values. A nudge that makes them jump has changed the function.
+    """
+
+    results: Arrays
+    sound: Arrays
+    values: Arrays
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A function of flat arrays.
+
+    Attributes:
+      plain: computes it as JAX would.
+      careful: computes it with the formulas that a repair starts from.
+      arity: the number of its arguments.
+      moving: the arguments with respect to which a derivative was taken.
+      linear: the arguments that are tangents or cotangents.
+      is_gradient: whether it is a first derivative in reverse mode, which loss scaling may watch.
+      can_fail: whether it holds a derivative, and so may need a repair.
+      avals: the types of its results, if they are known without tracing.
+    """
+
+    plain: Flat
+    careful: Callable[..., Outcome]
+    arity: int
+    moving: frozenset[int] = frozenset()
+    linear: frozenset[int] = frozenset()
+    is_gradient: bool = False
+    can_fail: bool = False
+    avals: tuple[Any, ...] = ()
+
+    def result_types(self, args: Sequence[jax.Array]) -> Sequence[Any]:
+        return self.avals or jax.make_jaxpr(self.plain)(*args).out_avals
+
+    def only(self, kept: Sequence[int]) -> Program:
+        """Returns a derivative with fewer results."""
+
+        def plain(*args: jax.Array) -> Arrays:
+            results = self.plain(*args)
+            return [results[i] for i in kept]
+
+        def careful(*args: jax.Array) -> Outcome:
+            results, sound, values = self.careful(*args)
+            return Outcome([results[i] for i in kept], [sound[i] for i in kept], values)
+
+        return dataclasses.replace(self, plain=plain, careful=careful)
+
+    def jvp(self, moving: Sequence[int]) -> Program:
+        """Returns the tangents as a function of the arguments, and then of the tangents of `moving`."""
+        count = self.arity
+
+        def plain(*args: jax.Array) -> Arrays:
+            return float_jvp(self.plain, args[:count], dict(zip(moving, args[count:], strict=True)))[1]
+
+        def careful(*args: jax.Array) -> Outcome:
+            def of_moving(*given: jax.Array) -> tuple[Arrays, Outcome]:
+                outcome = self.careful(*placed(args[:count], moving, given))
+                return outcome.results, outcome
+
+            primals = tuple(args[i] for i in moving)
+            _, tangents, outcome = jax.jvp(of_moving, primals, args[count:], has_aux=True)
+            return outcome._replace(results=tangents)
+
+        return self._derived(plain, careful, moving, len(moving), is_gradient=False)
+
+    def vjp(self, moving: Sequence[int], used: Sequence[int]) -> Program:
+        """Returns the gradients as a function of the arguments, and then of the cotangents of `used`."""
+        count = self.arity
+
+        def plain(*args: jax.Array) -> Arrays:
+            def of_moving(*given: jax.Array) -> Arrays:
+                results = floats(self.plain(*placed(args[:count], moving, given)))
+                return [results[i] for i in used]
+
+            return list(jax.vjp(of_moving, *(args[i] for i in moving))[1](list(args[count:])))
+
+        def careful(*args: jax.Array) -> Outcome:
+            def of_moving(*given: jax.Array) -> tuple[Arrays, Outcome]:
+                outcome = self.careful(*placed(args[:count], moving, given))
+                return [outcome.results[i] for i in used], outcome
+
+            _, pull_back, outcome = jax.vjp(of_moving, *(args[i] for i in moving), has_aux=True)
+            gradients, cotangents = list(pull_back(list(args[count:]))), args[count:]
+            spoilt = [(~outcome.sound[i] & (ct != 0)).any() for i, ct in zip(used, cotangents, strict=True)]
+            sound = ~anywhere(functools.reduce(jnp.logical_or, spoilt))
+            # An auxiliary result, such as a count of distances above zero, is free to jump.
+            values = outcome.values if self.can_fail else [outcome.values[i] for i in used]
+            return Outcome(gradients, [sound] * len(gradients), values)
+
+        return self._derived(plain, careful, moving, len(used), is_gradient=not self.can_fail)
+
+    def _derived(
+        self,
+        plain: Flat,
+        careful: Callable[..., Outcome],
+        moving: Sequence[int],
+        added: int,
+        is_gradient: bool,
+    ) -> Program:
+        arity = self.arity + added
+        linear = self.linear.union(range(self.arity, arity))
+        return Program(plain, careful, arity, self.moving.union(moving), linear, is_gradient, can_fail=True)
+
+    def vmap(self, dims: Sequence[int | None], size: int) -> Program:
+        def careful(*args: jax.Array) -> Outcome:
+            results, sound, values = self.careful(*args)
+            return Outcome(
+                results, [jnp.broadcast_to(ok, x.shape) for ok, x in zip(sound, results, strict=True)], values
+            )
+
+        plain, mapped = (jax.vmap(fn, tuple(dims), axis_size=size) for fn in (self.plain, careful))
+        return dataclasses.replace(self, plain=plain, careful=mapped, avals=())  # type: ignore[arg-type]
