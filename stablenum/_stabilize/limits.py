@@ -11,9 +11,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-_TOLERANCE = 0.01  # Of the distance between a limit and what it replaces.
 _SLOWEST = 0.9  # The ratio of differences that still counts as shrinking.
 _STEADY_TERMS = 3
+# Below this nudge, what changes a limit is taken for an epsilon that guards a division.
+FINE = 2.0**-28
+
+
+class Verdict(NamedTuple):
+    """Whether the function's values are approaching those without a nudge, or have stopped short of them."""
+
+    approaching: jax.Array
+    stopped: jax.Array
 
 
 class Track(NamedTuple):
@@ -28,7 +36,7 @@ class Track(NamedTuple):
       improving: whether the latest term improved the limit.
       firm: whether the terms were seen to approach the limit, and did not merely start at it.
       growth: for how many terms the differences have grown steadily.
-      calm: whether the latest terms lead to `limit`.
+      calm: whether the latest terms lead to the derivative with zero slopes.
     """
 
     last: jax.Array
@@ -60,64 +68,62 @@ def start(flat: jax.Array) -> Track:
 
 
 def _rest(difference: jax.Array, ratio: jax.Array) -> jax.Array:
-    """Returns the sum of the differences that are still to come."""
-    return difference * jnp.where(abs(ratio) <= _SLOWEST, ratio / (1 - ratio), 0).astype(difference.dtype)
+    """Returns the sum of the differences that are still to come, if they shrink."""
+    share = jnp.where((ratio > 0) & (ratio <= _SLOWEST), ratio / (1 - ratio), 0)
+    return difference * share.astype(difference.dtype)
 
 
-def advance(
-    track: Track,
-    term: jax.Array,
-    flat: jax.Array,
-    *,
-    trusted: jax.Array,
-    refuted: jax.Array,
-    coarse: jax.Array,
-) -> Track:
-    """Takes in the next term.
-
-    Args:
-      flat: the derivative with zero slopes.
-      trusted: whether the function's values are approaching those without a nudge.
-      refuted: whether they have stopped short, so that the earlier terms belong to another function.
-      coarse: whether the nudge is still larger than the epsilons with which formulas guard a division.
-        Only there can a limit give way to one at a smaller scale.
-    """
+def advance(track: Track, term: jax.Array, flat: jax.Array, h: jax.Array, values: Verdict) -> Track:
+    """Takes in the `term` at the nudge `h`. `flat` is the derivative with zero slopes."""
     difference = term - track.last
     ratio = (difference / track.difference).real
     size, noise = abs(difference), 4 * jnp.finfo(term.dtype).eps * abs(term)
     shrinks = (abs(ratio) <= _SLOWEST) & (size > noise)
     rest = _rest(difference, ratio)
-    estimate = term + rest
     error = abs(difference + rest - _rest(track.difference, track.ratio)) + noise
-    error = jnp.where(shrinks, error, error + abs(track.difference))
-    converges = shrinks & (error <= 0.8 * size)
+    converges = shrinks & (ratio > 0) & (error <= 0.8 * size)
+    error = jnp.where(converges, error, error + abs(track.difference))
     steady = (ratio > _SLOWEST) & (abs(ratio - track.ratio) <= 0.05 * ratio) & (size > noise)
     growth = jnp.where(track.growth >= _STEADY_TERMS, track.growth, jnp.where(steady, track.growth + 1, 0))
-    growth = jnp.where(converges, 0, growth)
-
-    # Far from a kink its share is small, and the rest of the derivative passes for a limit.
-    left = steady & (growth >= _STEADY_TERMS) & (abs(term - track.limit) > 0.5 * abs(track.limit - flat))
-    dropped = refuted | (coarse & left & ~track.firm)
+    latest = track._replace(
+        last=term, difference=difference, ratio=ratio, growth=jnp.where(converges, 0, growth).astype(jnp.int8)
+    )
+    dropped = values.stopped | _settles_elsewhere(track, latest, h) | (steady & _runs_off(latest, flat, h))
     found, limit = track.found & ~dropped, jnp.where(dropped, flat, track.limit)
 
-    gap = abs(estimate - limit)
-    distinct = (error <= _TOLERANCE * gap) & (abs(rest) <= 0.1 * gap)
-    # Rounding ends a term at a stroke. A feature at a smaller scale has a tail of its own size.
-    takes_over = coarse & converges & (size >= 1e-4 * gap)
-    improves = found & track.improving & (error < track.error)
-    adopted = trusted & (improves | (distinct & (~found | takes_over)))
-    limit = jnp.where(adopted, estimate, limit)
-    return Track(
-        last=term,
-        difference=difference,
-        ratio=ratio,
-        limit=limit,
+    estimate = term + rest
+    gap = abs(estimate - flat)
+    # Where the terms converge, `error` is that of the estimate before this one, and so several times too large.
+    is_first = ~found & (error <= jnp.where(converges, 0.04, 0.01) * gap) & (abs(rest) <= 0.25 * gap)
+    adopted = values.approaching & (is_first | (found & track.improving & (error < track.error)))
+    return latest._replace(
+        limit=jnp.where(adopted, estimate, limit),
         error=jnp.where(adopted, error, jnp.where(found, track.error, jnp.nan)),
         improving=adopted,
         firm=(found & track.firm) | (adopted & converges),
-        growth=growth.astype(jnp.int8),
-        calm=abs(estimate - limit) <= jnp.where(converges, size, 0) + 64 * noise,
+        calm=gap <= jnp.where(converges, size, 0) + 64 * noise,
     )
+
+
+def _settles_elsewhere(before: Track, track: Track, h: jax.Array) -> jax.Array:
+    """Tells where the limit was that of a larger scale. Rounding, too, leaves a limit, but at a stroke."""
+    distance = abs(track.last - track.limit)
+    slows = (abs(before.ratio) <= _SLOWEST) & (abs(track.ratio) <= _SLOWEST)
+    return (h >= FINE) & slows & (distance > 10 * track.error) & (abs(before.difference) >= 3e-3 * distance)
+
+
+def _runs_off(track: Track, flat: jax.Array, h: jax.Array) -> jax.Array:
+    """Tells where steady growth is a kink's. Far from a kink, the rest of the derivative passes for a limit.
+
+    Rounding and a formula's epsilon also make terms grow, but they start from the limit, and late.
+    """
+    gap = abs(track.limit - flat)
+    origin = track.last - track.difference * (track.ratio / (track.ratio - 1)).astype(flat.dtype)
+    started_elsewhere = (h >= 2.0**-10) & (
+        abs(origin - track.limit) > 0.1 * gap + 0.05 * abs(track.difference)
+    )
+    has_left = (h >= 16 * FINE) & ~track.firm & (abs(track.last - track.limit) > 0.5 * gap)
+    return (track.growth >= 2) & (started_elsewhere | has_left)
 
 
 def conclude(track: Track, flat: jax.Array) -> jax.Array:

@@ -10,3 +10,5 @@ HAVE_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "custom_
 READ_BITS = ("bitcast_convert_type", "nextafter", "ffi_call")
 # These only tell the host something.
 MESSAGES = ("debug_print", "debug_callback", "check", "inspect_sharding", "dce_sink")
+KEEP_SIGN = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "stop_gradient", "pvary")
+STEPS = ("floor", "ceil", "round")

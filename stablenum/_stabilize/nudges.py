@@ -61,7 +61,8 @@ def spread(values: jax.Array, name: str, h: jax.Array) -> tuple[jax.Array, jax.A
         rank, singular = jnp.triu(close).sum(-1), singular | (values == 0)
     else:
         rank = jnp.tril(close).sum(-1)
-    step = rank.astype(size.dtype) * jnp.where(size > 0, size, 1) * h.astype(size.dtype)
+    # A second derivative divides by the gap twice, so few gaps are free of rounding. The root takes more.
+    step = rank.astype(size.dtype) * jnp.where(size > 0, size, 1) * jnp.sqrt(h).astype(size.dtype) / 16
     return _moved(values, singular, step.astype(values.dtype), h), singular
 
 

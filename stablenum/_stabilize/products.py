@@ -41,17 +41,35 @@ def elementwise(
     return jnp.where(functools.reduce(jnp.logical_or, reasons), jnp.zeros_like(out), out)
 
 
-def contraction(compute: Compute, operands: Arrays, slopes: Sequence[int], flatten: jax.Array) -> jax.Array:
-    """Computes a matrix product or a convolution. An element of `slopes` that meets a zero adds nothing."""
+def contraction(
+    node: Node, compute: Compute, operands: Arrays, slopes: Sequence[int], flatten: jax.Array
+) -> jax.Array:
+    """Computes a matrix product or a convolution. A slope that meets only zeros adds nothing."""
+
+    def without(i: int, dropped: jax.Array) -> jax.Array:
+        return jnp.where(dropped, jnp.zeros_like(operands[i]), operands[i])
+
     bad = {i: _is_bad(operands[i]) for i in slopes}
-    out = compute(
-        replaced(operands, {i: jnp.where(bad[i], jnp.zeros_like(operands[i]), operands[i]) for i in slopes})
-    )
-    for i in slopes:
+    if node.name == "dot_general":
+        idle = {i: flatten | _meets_only_zeros(node, operands, i) for i in slopes}
+        return compute(replaced(operands, {i: without(i, bad[i] & idle[i]) for i in slopes}))
+    out = compute(replaced(operands, {i: without(i, bad[i]) for i in slopes}))
+    for i in slopes:  # The same product of flags counts the bad terms that were left out.
         flags = {i: bad[i] & ~flatten, 1 - i: ~_is_zero(operands[1 - i])}
         met = compute(replaced(operands, {n: x.astype(operands[n].dtype) for n, x in flags.items()}))
         out = jnp.where(_is_zero(met), out, jnp.full_like(out, jnp.nan))
     return out
+
+
+def _meets_only_zeros(node: Node, operands: Arrays, side: int) -> jax.Array:
+    """Tells it for each element of one side of a `dot_general`."""
+    contracted, batch = node.eqn.params["dimension_numbers"]
+    mine, theirs = ([*contracted[i], *batch[i]] for i in (side, 1 - side))
+    other = operands[1 - side]
+    free = tuple(axis for axis in range(other.ndim) if axis not in theirs)
+    zeros = abs(widen(other)).sum(free) == 0
+    order = [sorted(theirs).index(theirs[mine.index(axis)]) for axis in sorted(mine)]
+    return spread_like(zeros.transpose(order), operands[side], tuple(sorted(mine)))
 
 
 def solve(node: Node, compute: Compute, operands: Arrays, flatten: jax.Array, h: jax.Array) -> jax.Array:

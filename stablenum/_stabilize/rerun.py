@@ -11,15 +11,20 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from stablenum._finite import widen
 from stablenum._jaxpr.evaluate import Evaluator
 from stablenum._jaxpr.nodes import Body, Node
-from stablenum._mesh import largest
-from stablenum._stabilize import effects, nudges, products
+from stablenum._mesh import largest, manual_axes
+from stablenum._stabilize import branches, effects, nudges, products
+from stablenum._stabilize.branches import Box, Pair, nudged, still
 from stablenum._stabilize.names import COMPARISONS, CONTROL_FLOW, PRODUCTS, SOLVES
 from stablenum._stabilize.precision import bind_promoted, is_half, promoted
 from stablenum._stabilize.prepare import INNER_SLOPE
+from stablenum._stabilize.program import Outcome
 from stablenum._stabilize.roles import Role, in_scope
-from stablenum._stabilize.rules import Arrays
+from stablenum._stabilize.rules import Arrays, replaced
+from stablenum._stabilize.shards import anywhere
+from stablenum._stabilize.sites import Traced
 from stablenum._tree import is_inexact
 
 
@@ -46,42 +51,35 @@ class Seen(NamedTuple):
 
     singular: jax.Array
     trips: jax.Array
-
-
-def number_sites(roles: dict[Node, list[Role]]) -> dict[Node, int]:
-    """Numbers the operations that can be singular in an operand that the derivative moves."""
-
-    def is_site(node: Node) -> bool:
-        if nudges.spectrum(node) is not None:
-            return roles[node][0] == Role.MOVING
-        return any(roles[node][edge.operand] == Role.MOVING for edge in nudges.edges(node))
-
-    return {node: number for number, node in enumerate(filter(is_site, roles))}
+    settings: Settings | None = None  # Only on their way into a `shard_map`.
 
 
 class Rerun(Evaluator):
-    """One run. Its state is a `Seen`.
+    """One run. Its state is a `Seen`."""
 
-    Args:
-      keeps_overflow: whether a cotangent that is not finite stays so beside a zero slope.
-    """
-
-    def __init__(
-        self, roles: dict[Node, list[Role]], sites: dict[Node, int], settings: Settings, keeps_overflow: bool
-    ) -> None:
+    def __init__(self, traced: Traced, settings: Settings) -> None:
         super().__init__(Seen(jnp.zeros(len(settings.steps), jnp.int32), jnp.int32(0)))
-        self._roles, self._sites, self._settings = roles, sites, settings
-        self._keeps_overflow = keeps_overflow
+        self._traced, self._sites, self._settings = traced, traced.sites, settings
         # By its id, each array that was nudged, which this keeps alive, and what its later readers get.
-        self._nudged: dict[int, tuple[jax.Array, jax.Array]] = {}
+        self._nudged: dict[int, tuple[Box, Box]] = {}
         self._unrecorded: dict[int, jax.Array] = {}
+
+    def outcome(self, args: Sequence[jax.Array]) -> Outcome:
+        """Runs the program. Its floats come back in float32 or wider."""
+        outs = self.run(self._traced.body, [promoted(x) for x in args])
+        results, sound, values = self._traced.structure.unflatten(map(nudged, outs))
+        return Outcome([widen(x) for x in results], sound, [widen(x) for x in values])
 
     def lift(self, value: Any, reader: Node | None, role: str) -> jax.Array:
         return promoted(value)
 
-    def run(self, body: Body, boxes: Sequence[jax.Array]) -> Arrays:
+    def run(self, body: Body, boxes: Sequence[Box]) -> list[Box]:
         if body.parent and body.parent.name not in CONTROL_FLOW:
             return super().run(body, boxes)
+        if self.state.settings is not None:
+            # The state is typed as differing between shards, and a nudge must not make its operand so.
+            self._settings = jax.tree.map(_same_on_all_shards, self.state.settings)
+            self.state = self.state._replace(settings=None)
         outer, self._nudged = self._nudged, dict(self._nudged)
         outs = [self._current(x) for x in super().run(body, boxes)]
         self._nudged = outer
@@ -93,8 +91,11 @@ class Rerun(Evaluator):
             self.state = self.state._replace(trips=jnp.maximum(self.state.trips, trips + 1))
         return outs
 
-    def seal(self, box: jax.Array) -> jax.Array:
-        return self._current(box)
+    def seal(self, box: Box) -> Box:
+        box = self._current(box)
+        if not (self._sites and _is_float_array(nudged(box))):
+            return nudged(box)
+        return Pair(nudged(box), still(box))
 
     def settle(self) -> None:
         if self._unrecorded:
@@ -104,29 +105,42 @@ class Rerun(Evaluator):
             )
             self._unrecorded = {}
 
+    def _shard(self, node: Node, boxes: list[Box]) -> list[Box]:
+        """Enters a `shard_map` with the settings in its state, since it cannot close over them."""
+        outer, self.state = self._settings, self.state._replace(settings=self._settings)
+        outs = super().equation(node, boxes)
+        self._settings, self.state = outer, self.state._replace(settings=None)
+        return outs
+
     def merge(self, axes: tuple[Any, ...]) -> None:
         self.state = largest(self.state, axes)
 
-    def equation(self, node: Node, boxes: Arrays) -> Arrays:
+    def equation(self, node: Node, boxes: list[Box]) -> list[Box]:
         if quiet := effects.quiet_branch(node):
             return self.run(quiet, boxes[1:])
-        return super().equation(node, boxes)
+        return self._shard(node, boxes) if node.name == "shard_map" else super().equation(node, boxes)
 
-    def primitive(self, node: Node, boxes: Arrays) -> Arrays:
+    def primitive(self, node: Node, boxes: list[Box]) -> list[Box]:
         if effects.only_reports(node):
             return boxes[: len(node.eqn.outvars)]
         if node.name == "io_callback":
-            return effects.call_unordered(node, boxes)
+            return [*effects.call_unordered(node, [nudged(x) for x in boxes])]
         # A test of the operand itself keeps its answer, so what `where` dropped stays dropped.
         operands = boxes if node.name in COMPARISONS else self._off_edges(node, boxes)
-        outs = self._compute(node, operands)
-        if node in self._sites and (position := nudges.spectrum(node)) is not None:
-            outs[position], singular = nudges.spread(outs[position], node.name, self._step(node))
+        outs = self._rounded(node, self._compute(node, [nudged(x) for x in operands]))
+        may_decide = not (node.eqn.effects or any(Role.LINEAR in role for role in self._traced.roles[node]))
+        results: list[Box] = [*outs]
+        if may_decide and any(isinstance(x, Pair) for x in operands):
+            stills = self._rounded(node, bind_promoted(node, [still(x) for x in operands]))
+            results = [branches.join(node, operands, Pair(*xs)) for xs in zip(outs, stills, strict=True)]
+        if node in self._sites and (i := nudges.spectrum(node)) is not None:
+            values, singular = nudges.spread(outs[i], node.name, self._step(node))
+            results[i] = Pair(values, still(results[i]))
             self._record(node, singular)
-        return [self._round(x, var.aval) for x, var in zip(outs, node.eqn.outvars, strict=True)]
+        return results
 
-    def _current(self, x: jax.Array) -> jax.Array:
-        return self._nudged[id(x)][1] if id(x) in self._nudged else x
+    def _current(self, box: Box) -> Box:
+        return self._nudged[id(box)][1] if id(box) in self._nudged else box
 
     def _step(self, node: Node) -> jax.Array:
         return self._settings.steps[self._sites[node]]
@@ -135,19 +149,19 @@ class Rerun(Evaluator):
         site = self._sites[node]
         self._unrecorded[site] = singular.any() | self._unrecorded.get(site, False)
 
-    def _off_edges(self, node: Node, boxes: Arrays) -> Arrays:
+    def _off_edges(self, node: Node, boxes: list[Box]) -> list[Box]:
         operands = [self._current(x) for x in boxes]
-        for edge in nudges.edges(node):
-            i, role = edge.operand, self._roles[node][edge.operand]
-            atom = node.eqn.invars[i]
-            if role == Role.MOVING:
-                operands[i], singular = nudges.off_edge(operands[i], edge, self._step(node))
+        # Each site takes its own step, so that one can be nudged and another left flat.
+        operands = replaced(operands, {edge.operand: boxes[edge.operand] for edge in self._traced.edges[node]})
+        for edge in self._traced.edges[node]:
+            i = edge.operand
+            moves = self._traced.roles[node][i] == Role.MOVING
+            step = self._step(node) if moves else self._settings.constant_step
+            value, singular = nudges.off_edge(jnp.asarray(nudged(operands[i])), edge, step)
+            operands[i] = Pair(value, still(operands[i])) if moves else value
+            if moves:
                 self._nudged[id(boxes[i])] = boxes[i], operands[i]
                 self._record(node, singular)
-            elif role == Role.CONSTANT and not (
-                isinstance(atom, core.Literal) and jnp.ndim(atom.val) == 0 and atom.val != edge.point
-            ):
-                operands[i], _ = nudges.off_edge(jnp.asarray(operands[i]), edge, self._settings.constant_step)
         return operands
 
     def _compute(self, node: Node, operands: Arrays) -> Arrays:
@@ -156,7 +170,7 @@ class Rerun(Evaluator):
 
         if node.name not in ("mul", "div", *PRODUCTS, *SOLVES) or not is_inexact(node.eqn.outvars[0].aval):
             return bind_promoted(node, operands)
-        linear = [Role.LINEAR in role for role in self._roles[node]]
+        linear = [Role.LINEAR in role for role in self._traced.roles[node]]
         inner, settings = in_scope(node, INNER_SLOPE), self._settings
         if not (inner or any(linear)):
             return bind_promoted(node, operands)
@@ -165,26 +179,37 @@ class Rerun(Evaluator):
         # In an inner derivative, either operand may be the slope.
         slopes = [i for i in (0, 1) if not linear[i]]
         if node.name in PRODUCTS:
-            return [products.contraction(compute, operands, slopes, settings.flatten)]
-        if any(map(_is_regular_literal, node.eqn.invars)) and not (
-            node.name == "div" and 1 in slopes and inner
-        ):
+            return [products.contraction(node, compute, operands, slopes, settings.flatten)]
+        literals = [i for i, atom in enumerate(node.eqn.invars) if _is_regular_literal(atom)]
+        if set(literals) & set(slopes) and not inner:
             return [compute(operands)]
-        factors = (0,) if node.name == "div" else (0, 1)
+        factors = [0] if node.name == "div" else [0, 1]
+        # Loss scaling must see a cotangent that has overflowed, even beside a zero slope.
+        absorbing = [i for i in factors if linear[i] or inner or not self._traced.is_gradient]
         return [
             products.elementwise(
                 compute(operands),
-                absorbing=[operands[i] for i in factors if linear[i] or not self._keeps_overflow],
+                absorbing=[operands[i] for i in absorbing],
                 factors=[operands[i] for i in factors if i in slopes],
                 divisors=[operands[i] for i in slopes if i not in factors],
                 flatten=settings.flatten,
             )
         ]
 
-    def _round(self, x: jax.Array, aval: Any) -> jax.Array:
-        if not is_half(aval):
-            return x
-        return jnp.where(self._settings.rounded, lax.convert_element_type(x, aval.dtype).astype(x.dtype), x)
+    def _rounded(self, node: Node, outs: Arrays) -> Arrays:
+        def rounded(x: jax.Array, dtype: Any) -> jax.Array:
+            return jnp.where(self._settings.rounded, lax.convert_element_type(x, dtype).astype(x.dtype), x)
+
+        pairs = zip(outs, node.eqn.outvars, strict=True)
+        return [rounded(x, var.aval.dtype) if is_half(var.aval) else x for x, var in pairs]
+
+
+def _is_float_array(x: Any) -> bool:
+    return isinstance(jax.typeof(x), jax.core.ShapedArray) and is_inexact(jax.typeof(x))
+
+
+def _same_on_all_shards(x: jax.Array) -> jax.Array:
+    return anywhere(x) if x.dtype == bool else largest(x, manual_axes())
 
 
 def _is_regular_literal(atom: Any) -> bool:

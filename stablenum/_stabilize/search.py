@@ -18,23 +18,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from stablenum import _compat
-from stablenum._jaxpr.nodes import Body
+from stablenum._finite import widen
 from stablenum._stabilize import limits
 from stablenum._stabilize.packing import Packing
-from stablenum._stabilize.precision import is_half, promoted
 from stablenum._stabilize.program import Outcome, Program
-from stablenum._stabilize.rerun import Rerun, Seen, Settings, number_sites
-from stablenum._stabilize.roles import Role, operand_roles
+from stablenum._stabilize.rerun import Rerun, Seen, Settings
 from stablenum._stabilize.rules import Arrays
 from stablenum._stabilize.shards import anywhere, total
+from stablenum._stabilize.sites import Traced
 
 # The runs, in order. The reference has the values of the flat run without its rounding to half precision.
 _FLAT, _NEAR_PROBE, _FAR_PROBE, _REFERENCE, _SWEEP = range(5)
 _NUDGES = np.array([0, 2.0**-4, 2.0**12, 0, *2.0 ** np.arange(30, -61, -2)], np.float32)
-# Every sweep comes this far, which is just above the usual epsilons of 1e-9 and less.
-_FINE = 2.0**-28
 _ALL_SITES = -1
+_ENDLESS = np.iinfo(np.int32).max
 
 
 class _Values(NamedTuple):
@@ -74,17 +71,18 @@ class _State(NamedTuple):
 
 def repair(program: Program, args: Sequence[jax.Array], plain: Arrays) -> Arrays:
     """Returns the program's `plain` results, with those elements repaired that are not finite."""
-    search = _Search(program, args, plain)
-    state = lax.while_loop(lambda state: ~state.done, search.step, search.start())
-    packs = [jnp.where(ok, x, jnp.nan) for ok, x in zip(state.bounded, state.results, strict=True)]
+    traced = Traced(program, args)
+    if traced.may_be_singular():
+        repaired = _Search(traced, args, plain).run()
+    else:
+        zero, endless = jnp.float32(0), jnp.int32(_ENDLESS)
+        settings = Settings(zero[None], zero, jnp.array(False), jnp.array(True), endless)
+        results, sound, _ = Rerun(traced, settings).outcome(args)
+        repaired = [jnp.where(ok, x, jnp.nan) for ok, x in zip(sound, results, strict=True)]
     return [
-        jnp.where(jnp.isfinite(new) & ~jnp.isfinite(_wide(old)), new.astype(old.dtype), old)
-        for new, old in zip(search.packing.unpack(packs), plain, strict=True)
+        jnp.where(jnp.isfinite(new) & ~jnp.isfinite(widen(old)), new.astype(old.dtype), old)
+        for new, old in zip(repaired, plain, strict=True)
     ]
-
-
-def _wide(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.float32 if x.dtype.itemsize < 4 else x.dtype)
 
 
 def _any(flags: Iterable[jax.Array]) -> jax.Array:
@@ -96,34 +94,32 @@ def _select(flag: jax.Array, new: Any, old: Any) -> Any:
 
 
 class _Search:
-    def __init__(self, program: Program, args: Sequence[jax.Array], plain: Arrays) -> None:
-        traced = jax.jit(lambda *xs: program.careful(*xs), keep_unused=True).trace(*args)
-        self._body = Body(_compat.plain_jaxpr(traced))
-        self._structure = jax.tree.structure(traced.out_info)
-        self._args, self._keeps_overflow = [promoted(x) for x in args], program.is_gradient
-        roles = [
-            Role.LINEAR if i in program.linear else Role.MOVING if i in program.moving else Role.CONSTANT
-            for i in range(program.arity)
-        ]
-        self._roles = operand_roles(self._body, roles)
-        self._sites = number_sites(self._roles)
-        self._numbers = np.arange(max(len(self._sites), 1), dtype=np.int32)
-        self._has_halves = any(is_half(var.aval) for node in self._roles for var in node.eqn.outvars)
-        self._plain = [_wide(x) for x in plain]
-        self.packing = Packing(self._plain)
+    def __init__(self, traced: Traced, args: Sequence[jax.Array], plain: Arrays) -> None:
+        self._traced, self._args = traced, args
+        self._numbers = np.arange(max(len(traced.sites), 1), dtype=np.int32)
+        self._plain = [widen(x) for x in plain]
+        self._packing = Packing(self._plain)
 
-    def start(self) -> _State:
-        plain = self.packing.pack(self._plain)
-        avals = self._structure.unflatten([atom.aval for atom in self._body.jaxpr.outvars]).values
+    def run(self) -> Arrays:
+        """Returns the repaired results, and NaN where there is nothing to repair or no way to."""
+        state = lax.while_loop(lambda state: ~state.done, self._step, self._start())
+        pairs = zip(state.bounded, state.results, strict=True)
+        return self._packing.unpack([jnp.where(ok, x, jnp.nan) for ok, x in pairs])
+
+    def _start(self) -> _State:
+        plain = self._packing.pack(self._plain)
+        avals = self._traced.structure.unflatten(
+            [atom.aval for atom in self._traced.body.jaxpr.outvars]
+        ).values
         no = jnp.array(False)
         return _State(
             run=jnp.int32(_FLAT),
             trial=jnp.int32(_ALL_SITES),
             done=no,
             suspects=jnp.ones(len(self._numbers), bool),
-            most_trips=jnp.int32(np.iinfo(np.int32).max),
+            most_trips=jnp.int32(_ENDLESS),
             moved=no,
-            values=_start_values([_wide(jax.interpreters.ad.zeros_like_aval(aval)) for aval in avals]),
+            values=_start_values([widen(jax.interpreters.ad.zeros_like_aval(aval)) for aval in avals]),
             results=plain,
             pending=[~jnp.isfinite(x) for x in plain],
             bounded=[jnp.zeros_like(x, bool) for x in plain],
@@ -140,12 +136,11 @@ class _Search:
             rounded=state.run < _REFERENCE,
             most_trips=state.most_trips,
         )
-        rerun = Rerun(self._roles, self._sites, settings, self._keeps_overflow)
-        results, sound, values = self._structure.unflatten(rerun.run(self._body, self._args))
-        results, values = ([_wide(jnp.asarray(x)) for x in arrays] for arrays in (results, values))
-        return Outcome(self.packing.pack(results), self.packing.pack(sound), values), rerun.state
+        rerun = Rerun(self._traced, settings)
+        results, sound, values = rerun.outcome(self._args)
+        return Outcome(self._packing.pack(results), self._packing.pack(sound), values), rerun.state
 
-    def step(self, state: _State) -> _State:
+    def _step(self, state: _State) -> _State:
         h = jnp.asarray(_NUDGES)[state.run]
         outcome, seen = self._run(state, h)
         return lax.cond(state.run < _SWEEP, self._open, self._sweep, state, outcome, seen, h)
@@ -163,7 +158,7 @@ class _Search:
         suspects = jnp.where(is_near, anywhere(seen.singular > 0), state.suspects)
         trips = total(seen.trips)
         return state._replace(
-            run=jnp.where((run == _FAR_PROBE) & (not self._has_halves), _SWEEP, run + 1),
+            run=jnp.where((run == _FAR_PROBE) & (not self._traced.has_halves()), _SWEEP, run + 1),
             done=~_any(pending) | ~suspects.any() | ((run == _FAR_PROBE) & ~moved),
             suspects=suspects,
             most_trips=jnp.where(is_flat, 4 * trips + 16, state.most_trips),
@@ -176,20 +171,18 @@ class _Search:
 
     def _sweep(self, state: _State, outcome: Outcome, seen: Seen, h: jax.Array) -> _State:
         """Takes in one run of a sweep, and chooses the next sweep if it was the last."""
-        values, trusted, refuted = _follow_values(state.values, outcome.values)
+        values, verdict = _follow_values(state.values, outcome.values)
         is_first, is_last = state.trial == _ALL_SITES, state.trial == len(self._numbers)
         tracks, bounded = [], []
         for track, term, flat, ok in zip(
             state.tracks, outcome.results, state.results, state.bounded, strict=True
         ):
             track = _select(state.run == _SWEEP, limits.start(flat), track)
-            tracks.append(
-                limits.advance(track, term, flat, trusted=trusted, refuted=refuted, coarse=h >= _FINE)
-            )
+            tracks.append(limits.advance(track, term, flat, h, verdict))
             bounded.append(ok | (is_first & (h <= 1) & jnp.isfinite(term)))
         pairs = list(zip(state.pending, tracks, strict=True))
         undecided = _any(ok & track.undecided for ok, track in pairs)
-        ended = (state.run == len(_NUDGES) - 1) | ((h <= _FINE) & ~undecided)
+        ended = (state.run == len(_NUDGES) - 1) | ((h <= limits.FINE) & ~undecided)
         kink = (values.stalls >= 2) | _any(ok & track.diverges for ok, track in pairs)
 
         keep = ended & (is_first | is_last)
@@ -220,7 +213,7 @@ def _start_values(reference: Arrays) -> _Values:
 
 
 def _distance(values: Arrays, reference: Arrays) -> tuple[jax.Array, jax.Array]:
-    """Returns how far the values are from the finite ones of `reference`, and how far rounding may take them."""
+    """Returns the distance from the finite values of `reference`, and how much of it may be rounding."""
     distance = noise = jnp.float32(0)
     for x, y in zip(values, reference, strict=True):
         distance += jnp.where(jnp.isfinite(y), abs(x - y), 0).sum().astype(jnp.float32)
@@ -232,12 +225,11 @@ def _distance(values: Arrays, reference: Arrays) -> tuple[jax.Array, jax.Array]:
     return total(distance), total(noise)
 
 
-def _follow_values(before: _Values, values: Arrays) -> tuple[_Values, jax.Array, jax.Array]:
-    """Also tells whether the values are approaching their reference, and whether they have stopped short."""
+def _follow_values(before: _Values, values: Arrays) -> tuple[_Values, limits.Verdict]:
     distance, noise = _distance(values, before.reference)
     approaching = (distance <= noise) | (distance < 0.8 * before.distance)
     # Values that have been closer do not stop short: rounding has driven them off.
     stalled = ~approaching & (distance <= 2 * before.least)
     stalls = jnp.where(stalled, before.stalls + 1, jnp.where(approaching, 0, before.stalls))
     after = _Values(before.reference, distance, jnp.fmin(before.least, distance), stalls)
-    return after, approaching, stalled & (stalls >= 2)
+    return after, limits.Verdict(approaching, stalled & (stalls >= 2))
