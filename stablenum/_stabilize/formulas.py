@@ -63,7 +63,7 @@ def _svd(eqn: Equation, xs: Arrays, ts: list[Any]) -> tuple[Arrays, Arrays]:
     row, column = values[..., None, :], values[..., :, None]
     diagonal = jnp.broadcast_to(jnp.eye(s.shape[-1], dtype=bool), (*s.shape, s.shape[-1]))
     change = _matmul(_matmul(_adjoint(u), da), v)
-    shared = (change + _adjoint(change)) * (0.5 / (row - column))
+    shared = (change + _adjoint(change)) * jnp.where(diagonal, 0, 0.5 / jnp.where(diagonal, 1, row - column))
     opposed = (change - _adjoint(change)) * (0.5 / (row + column))
     phase = jnp.where(diagonal, opposed, 0)  # JAX gives U the whole change of phase.
     du, dv = _matmul(u, shared + opposed + phase), _matmul(v, shared - opposed + phase)

@@ -36,6 +36,7 @@ class Track(NamedTuple):
       improving: whether the latest term improved the limit.
       firm: whether the terms were seen to approach the limit, and did not merely start at it.
       growth: for how many terms the differences have grown steadily.
+      erratic: whether the terms have jumped to and fro. If they then stand still, rounding has stopped them.
       calm: whether the latest terms lead to the derivative with zero slopes.
     """
 
@@ -48,6 +49,7 @@ class Track(NamedTuple):
     firm: jax.Array
     growth: jax.Array
     calm: jax.Array
+    erratic: jax.Array
 
     @property
     def found(self) -> jax.Array:
@@ -64,12 +66,16 @@ class Track(NamedTuple):
 
 def start(flat: jax.Array) -> Track:
     unknown, no = jnp.full_like(flat, jnp.nan), jnp.zeros_like(flat, bool)
-    return Track(unknown, unknown, unknown.real, flat, unknown.real, no, no, no.astype(jnp.int8), no)
+    return Track(unknown, unknown, unknown.real, flat, unknown.real, no, no, no.astype(jnp.int8), no, no)
+
+
+def _is_shrinking(ratio: jax.Array) -> jax.Array:
+    return (ratio > 0) & (ratio <= _SLOWEST)
 
 
 def _rest(difference: jax.Array, ratio: jax.Array) -> jax.Array:
     """Returns the sum of the differences that are still to come, if they shrink."""
-    share = jnp.where((ratio > 0) & (ratio <= _SLOWEST), ratio / (1 - ratio), 0)
+    share = jnp.where(_is_shrinking(ratio), ratio / (1 - ratio), 0)
     return difference * share.astype(difference.dtype)
 
 
@@ -78,10 +84,9 @@ def advance(track: Track, term: jax.Array, flat: jax.Array, h: jax.Array, values
     difference = term - track.last
     ratio = (difference / track.difference).real
     size, noise = abs(difference), 4 * jnp.finfo(term.dtype).eps * abs(term)
-    shrinks = (abs(ratio) <= _SLOWEST) & (size > noise)
     rest = _rest(difference, ratio)
     error = abs(difference + rest - _rest(track.difference, track.ratio)) + noise
-    converges = shrinks & (ratio > 0) & (error <= 0.8 * size)
+    converges = _is_shrinking(ratio) & (size > noise) & (error <= 0.8 * size)
     error = jnp.where(converges, error, error + abs(track.difference))
     steady = (ratio > _SLOWEST) & (abs(ratio - track.ratio) <= 0.05 * ratio) & (size > noise)
     growth = jnp.where(track.growth >= _STEADY_TERMS, track.growth, jnp.where(steady, track.growth + 1, 0))
@@ -93,13 +98,15 @@ def advance(track: Track, term: jax.Array, flat: jax.Array, h: jax.Array, values
 
     estimate = term + rest
     gap = abs(estimate - flat)
-    # Where the terms converge, `error` is that of the estimate before this one, and so several times too large.
-    is_first = ~found & (error <= jnp.where(converges, 0.04, 0.01) * gap) & (abs(rest) <= 0.25 * gap)
+    # Where the terms converge, `error` is that of the estimate before, and so several times too large.
+    tolerance = jnp.where(converges, 0.04, jnp.where(track.erratic, 0, 0.01))
+    is_first = ~found & (error < tolerance * gap) & (abs(rest) <= 0.25 * gap)
     adopted = values.approaching & (is_first | (found & track.improving & (error < track.error)))
     return latest._replace(
         limit=jnp.where(adopted, estimate, limit),
         error=jnp.where(adopted, error, jnp.where(found, track.error, jnp.nan)),
         improving=adopted,
+        erratic=track.erratic | ((ratio < -1) & (size > 0.1 * gap) & jnp.isfinite(ratio)),
         firm=(found & track.firm) | (adopted & converges),
         calm=gap <= jnp.where(converges, size, 0) + 64 * noise,
     )
@@ -108,8 +115,9 @@ def advance(track: Track, term: jax.Array, flat: jax.Array, h: jax.Array, values
 def _settles_elsewhere(before: Track, track: Track, h: jax.Array) -> jax.Array:
     """Tells where the limit was that of a larger scale. Rounding, too, leaves a limit, but at a stroke."""
     distance = abs(track.last - track.limit)
-    slows = (abs(before.ratio) <= _SLOWEST) & (abs(track.ratio) <= _SLOWEST)
-    return (h >= FINE) & slows & (distance > 10 * track.error) & (abs(before.difference) >= 3e-3 * distance)
+    slows = _is_shrinking(before.ratio) & _is_shrinking(track.ratio)
+    away = (distance > 10 * track.error) & (distance > _SLOWEST * abs(before.last - track.limit))
+    return (h >= FINE) & slows & away & (abs(before.difference) >= 3e-3 * distance)
 
 
 def _runs_off(track: Track, flat: jax.Array, h: jax.Array) -> jax.Array:

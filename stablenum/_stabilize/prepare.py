@@ -89,6 +89,7 @@ class _InnerMarker(_Preparer):
         super().__init__(jnp.float32(0))
         self._phases = Phases(body)
         self._unread: dict[int, jax.Array] = {}  # A value that no inner operation reads is a result.
+        self._slopes: dict[int, jax.Array] = {}  # These, and what is made of them, are no values.
 
     def run(self, body: Body, boxes: Sequence[jax.Array]) -> Arrays:
         if body.parent and body.parent.name not in (*CONTROL_FLOW, "remat2"):
@@ -113,7 +114,9 @@ class _InnerMarker(_Preparer):
         is_slope = self._phases.is_backward(node)
         with jax.named_scope(INNER_SLOPE if is_slope else INNER_VALUE):
             outs = super().primitive(node, boxes)
-        if not is_slope:
+        if is_slope or any(id(x) in self._slopes for x in boxes):
+            self._slopes.update({id(x): x for x in outs})
+        else:
             self._read(boxes)
             self._unread.update({id(x): x for x in floats(outs)} if len(outs) == 1 else {})
         return outs

@@ -152,7 +152,9 @@ class Rerun(Evaluator):
     def _off_edges(self, node: Node, boxes: list[Box]) -> list[Box]:
         operands = [self._current(x) for x in boxes]
         # Each site takes its own step, so that one can be nudged and another left flat.
-        operands = replaced(operands, {edge.operand: boxes[edge.operand] for edge in self._traced.edges[node]})
+        operands = replaced(
+            operands, {edge.operand: boxes[edge.operand] for edge in self._traced.edges[node]}
+        )
         for edge in self._traced.edges[node]:
             i = edge.operand
             moves = self._traced.roles[node][i] == Role.MOVING
