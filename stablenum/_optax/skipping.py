@@ -13,14 +13,11 @@ import optax
 from jax import lax
 
 from stablenum._finite import count_nonfinite, saturating_add, widen
-from stablenum._jaxpr.nodes import CALLS, Body
-from stablenum._jaxpr.primitives import ELEMENTWISE, LOGIC
 from stablenum._marks import mark
 from stablenum._mesh import largest, manual_axes, vary
 from stablenum._tree import inexact_leaves, is_inexact
 
 STALL_MARK = "skip_nonfinite/stalled"
-RERUN_SIZE = 1 << 17
 _LONGEST_WINDOW = 4096
 
 
@@ -91,24 +88,6 @@ class _Attempt:
             groups[flag.shape, jax.typeof(flag).sharding].append(flag)
         return _all([_all(group).all() for group in groups.values()])
 
-    def results(self, sound: jax.Array) -> tuple[Any, Any]:
-        """Returns the updates and the state, which only matter if `sound`.
-
-        Holding a large model's new state until it is known to be sound costs more than an elementwise
-        optimizer does. So such a one runs again, on a gradient that waits for the flag.
-        """
-        if (
-            isinstance(sound, jax.core.Tracer)
-            and sum(x.size for x in inexact_leaves(self._gradient)) >= RERUN_SIZE
-        ):
-            again = jax.jit(lambda g: self._inner.update(g, self._old, self._params, **self._extra_args))
-            gated = jax.tree.map(
-                lambda x: jnp.where(sound, x, jnp.zeros_like(x)) if is_inexact(x) else x, self._gradient
-            )
-            if _is_elementwise(again.trace(gated).jaxpr):
-                return again(gated)
-        return self.updates, self.state
-
     def window_closes_soundly(self, stalls: jax.Array | None) -> jax.Array:
         """Tells whether `optax.MultiSteps` can finish its window with what it has now accumulated.
 
@@ -142,20 +121,6 @@ class _Attempt:
         mark("skip", "skip_nonfinite/skipped", [skipped, *self.arrays])
         if stalls is not None:
             mark("stall", STALL_MARK, [skipped & stalls, *self.arrays])
-
-
-def _is_elementwise(jaxpr: Any) -> bool:
-    allowed = ELEMENTWISE | {
-        *CALLS,
-        *LOGIC,
-        "max",
-        "min",
-        "select_n",
-        "broadcast_in_dim",
-        "pvary",
-        "stop_gradient",
-    }
-    return all(node.name in allowed for node in Body(jaxpr).walk())
 
 
 def _agreed(flag: jax.Array) -> jax.Array:
@@ -214,7 +179,6 @@ def skip_nonfinite(inner: Any, *, patience: int | None = None) -> optax.Gradient
         if _accumulators(attempt.state):
             sound &= attempt.window_closes_soundly(stalls)
         sound = _agreed(sound)
-        new_updates, new_state = attempt.results(sound)
 
         def choose(new: Any, old: Any) -> jax.Array:
             return jnp.where(
@@ -222,8 +186,8 @@ def skip_nonfinite(inner: Any, *, patience: int | None = None) -> optax.Gradient
             )
 
         run = jnp.where(sound, 0, optax.safe_increment(state.consecutive_skips))
-        return jax.tree.map(lambda x: choose(x, jnp.zeros_like(x)), new_updates), SkipNonfiniteState(
-            inner_state=jax.tree.map(choose, new_state, state.inner_state),
+        return jax.tree.map(lambda x: choose(x, jnp.zeros_like(x)), attempt.updates), SkipNonfiniteState(
+            inner_state=jax.tree.map(choose, attempt.state, state.inner_state),
             total_skips=jnp.where(sound, state.total_skips, optax.safe_increment(state.total_skips)),
             consecutive_skips=run,
             stalled=jnp.zeros_like(sound) if stalls is None else stalls & ~sound,

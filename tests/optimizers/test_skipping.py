@@ -34,10 +34,7 @@ def train(tx, gradients):
     [optax.adam(1e-2), optax.adagrad(1e-2), optax.MultiSteps(optax.adam(1e-2), 4)],
     ids=["adam", "adagrad", "multisteps"],
 )
-@pytest.mark.parametrize("large", [False, True])
-def test_a_run_with_bad_batches_equals_one_that_never_saw_them(inner, large, monkeypatch):
-    if large:
-        monkeypatch.setattr("stablenum._optax.skipping.RERUN_SIZE", 0)
+def test_a_run_with_bad_batches_equals_one_that_never_saw_them(inner):
     rng = np.random.default_rng(0)
     gradients = jax.tree.map(lambda x: rng.standard_normal((2000, *x.shape)).astype(np.float32), PARAMS)
     bad = rng.choice(2000, 100, replace=False)
