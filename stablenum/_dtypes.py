@@ -55,6 +55,17 @@ def working_dtype(*dtypes: DTypeLike) -> np.dtype:
     return np.result_type(np.float32, *(dtype for dtype in inexact if dtype.itemsize >= 4))
 
 
+def upcast(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Convert `x` to a `dtype` that is at least as wide.
+
+    A GPU drops a cast to float16 that a cast back follows. A divisor that has rounded to zero would then
+    not be seen as zero. Rounding in float16 itself stops that, and keeps the subnormals.
+    """
+    if x.dtype == np.float16 and dtype != np.float16:
+        x = lax.reduce_precision(x, exponent_bits=5, mantissa_bits=10)
+    return lax.convert_element_type(x, dtype)
+
+
 def check_real(name: str, x: jax.Array) -> None:
     """Refuse a complex operand."""
     chex.assert_type(
@@ -73,4 +84,4 @@ def promote(*, allow_complex: bool = False, **operands: ArrayLike) -> tuple[list
             check_real(name, x)
     common, weak = jax.dtypes.result_type(*arrays, return_weak_type_flag=True)
     result = ResultType(inexact_dtype(common), weak)
-    return [lax.convert_element_type(x, working_dtype(common)) for x in arrays], result
+    return [upcast(x, working_dtype(common)) for x in arrays], result

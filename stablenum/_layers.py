@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from stablenum._dtypes import as_array, working_dtype
+from stablenum._dtypes import as_array, upcast, working_dtype
 from stablenum._normalization import BatchStats, along_features, element_mask, hashable, split_axes
 from stablenum._ops.arguments import Axes, canonical_axes, check_range
 from stablenum._ops.pooling import Pool
@@ -110,7 +110,7 @@ def _arguments(
     named = zip(Affine._fields, parameters, strict=True)
     affine = Affine(*(p if p is None else along_features(name, p, x.shape, features) for name, p in named))
     dtype = working_dtype(x.dtype, jax.dtypes.canonicalize_dtype(layer.dtype or x.dtype))
-    return x.astype(dtype), element_mask(mask, x.shape), affine, layer.epsilon
+    return upcast(x, dtype), element_mask(mask, x.shape), affine, layer.epsilon
 
 
 def _output(layer: Layer, y: jax.Array, x: jax.Array, parameters: Parameters) -> jax.Array:

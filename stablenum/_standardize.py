@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from stablenum._dtypes import working_dtype
+from stablenum._dtypes import upcast, working_dtype
 from stablenum._ops.arithmetic import reciprocal, rsqrt
 from stablenum._ops.moments import moments
 from stablenum._ops.pooling import Pool, keep
@@ -56,12 +56,7 @@ def standardize(
     if mask is not None:
         offsets = keep(mask | ((abs(offsets) < _MODERATE) & (m.n > 0)), offsets)
     gain = rsqrt(m.var + epsilon * m.scale * m.scale)
-    if all(p is None or all(p.shape[a] == 1 for a in pool.axes) for p in affine):
-        # With all else folded into two numbers per feature, the backward pass needs only two sums.
-        gain = _apply(gain, affine._replace(bias=None))
-        y = offsets * gain + _apply(-m.residual * gain, affine._replace(scale=None))
-    else:
-        y = _apply((offsets - m.residual) * gain, affine)
+    y = _apply((offsets - m.residual) * gain, affine)
     return y, Measured((m.anchor + m.residual) * m.unit, m.var * m.unit * m.unit, m.n)
 
 
@@ -105,5 +100,6 @@ def update_running(
     count = jnp.broadcast_to(batch.n, batch.var.shape).reshape(var.shape)
     new_mean, new_var = blend(mean, batch.mean), blend(var, batch_var)
     mean, var = laid_out_like(mean.astype(new_mean.dtype), new_mean), laid_out_like(var, new_var)
-    learns = (count > 0) & jnp.isfinite(new_mean) & jnp.isfinite(new_var)
+    finite_mean, finite_var = (jnp.isfinite(upcast(v, working_dtype(v.dtype))) for v in (new_mean, new_var))
+    learns = (count > 0) & finite_mean & finite_var
     return jnp.where(learns, new_mean, mean), jnp.where(learns & (count > int(unbiased)), new_var, var)

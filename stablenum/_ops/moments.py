@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from stablenum._ops.pooling import Pool, keep
-from stablenum._ops.scaling import exponent, two_to
+from stablenum._ops.scaling import exponent, is_zero, two_to
 
 
 class Moments(NamedTuple):
@@ -57,7 +57,7 @@ def moments(
     rough = keep(mask, lax.stop_gradient(x) * half - pivot * half)
     spread = pool.sum(abs(rough))
     # Constant data has no square to protect, and `floor` must not be scaled away beside it.
-    e = jnp.where(spread == 0, 0, exponent(jnp.maximum(spread, floor)))
+    e = jnp.where(is_zero(spread), 0, exponent(jnp.maximum(spread, floor)))
     scale = two_to(-e)
     if centre:
         anchor = pivot * scale + pool.mean(rough, count) * (scale / half)

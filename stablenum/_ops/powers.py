@@ -113,7 +113,7 @@ def _counts_as_zero(x: jax.Array, p: jax.Array) -> jax.Array:
 @SafeOp
 def power(x: jax.Array, p: jax.Array) -> jax.Array:
     zero = _counts_as_zero(x, p) & ((p < 1) | (p != jnp.floor(p)))
-    value = jnp.where(zero & (p != 0), 0, jnp.where(zero, 1, x) ** p)
+    value = jnp.where(zero & ~is_zero(p), 0, jnp.where(zero, 1, x) ** p)
     # IEEE 754 makes 1 of nan ** 0 and of 1 ** nan.
     return value * nan_or_one(x) * nan_or_one(p)
 

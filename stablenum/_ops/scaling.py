@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,18 +13,31 @@ from stablenum._ops.arguments import Axes
 
 
 def exponent(x: jax.Array) -> jax.Array:
-    """Return floor(log2 |x|), clipped so that 2**e and 2**-e are both normal numbers."""
-    info = jnp.finfo(x.dtype)
-    bits = lax.bitcast_convert_type(lax.stop_gradient(x), np.dtype(f"int{info.bits}"))
-    biased = (bits >> info.nmant) & (2**info.nexp - 1)
-    return jnp.clip(biased + (info.minexp - 1), info.minexp, -info.minexp)
+    """Return floor(log2 |x|), clipped so that 2**e and 2**-e are both normal numbers.
+
+    A TPU cannot read the bits of a float64, so there it comes from a logarithm, and may be off by one.
+    """
+    x, info = lax.stop_gradient(x), jnp.finfo(x.dtype)
+    if x.dtype == np.float64:
+        size = jnp.where(jnp.isfinite(x), jnp.maximum(abs(x), info.tiny), info.max)
+        e = jnp.floor(jnp.log2(size)).astype(np.int64)
+    else:
+        biased = (lax.bitcast_convert_type(x, np.int32) >> info.nmant) & (2**info.nexp - 1)
+        e = biased + (info.minexp - 1)
+    return jnp.clip(e, info.minexp, -info.minexp)
 
 
 def two_to(e: jax.Array) -> jax.Array:
     """Return 2**e as a float of the same width, with `e` clipped as in `exponent`."""
     info = jnp.finfo(f"float{8 * e.dtype.itemsize}")
-    biased = jnp.clip(e, info.minexp, -info.minexp) - (info.minexp - 1)
-    return lax.bitcast_convert_type(biased << info.nmant, info.dtype)
+    e = jnp.clip(e, info.minexp, -info.minexp)
+    if info.dtype == np.float32:
+        return lax.bitcast_convert_type((e - (info.minexp - 1)) << info.nmant, info.dtype)
+    # A TPU cannot write the bits of a float64 either, so each bit of |e| gives one factor.
+    size, one = abs(e), jnp.ones_like(e, info.dtype)
+    factors = (jnp.where(size & (1 << bit), 2.0 ** (1 << bit), one) for bit in range(info.nexp - 1))
+    power = functools.reduce(lax.mul, factors)
+    return jnp.where(e < 0, 1 / power, power)
 
 
 def halves(e: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -37,9 +52,9 @@ def magnitude(x: jax.Array) -> jax.Array:
 
 
 def top_exponent(x: jax.Array, axes: Axes) -> jax.Array:
-    """Return the exponent of the largest magnitude along `axes`, or 0 if all are zero."""
+    """Return the exponent of the largest magnitude along `axes`, or 0 if all count as zero."""
     top = magnitude(x).max(axes, keepdims=True, initial=0)
-    return exponent(jnp.where(top == 0, 1, top))
+    return exponent(jnp.where(is_zero(top), 1, top))
 
 
 def rescale(x: jax.Array, factor: jax.Array) -> jax.Array:

@@ -100,7 +100,8 @@ def safe_arctanh(x: ArrayLike) -> jax.Array:
 @SafeOp
 def _arctanh(x: jax.Array, *, edge: float) -> jax.Array:
     size = jnp.where(abs(x) > edge, edge, abs(x))
-    return jnp.copysign(0.5 * lax.log1p(2 * size / (1 - size)), x)
+    # `copysign` reads the sign bit, which a TPU cannot do for a float64.
+    return jnp.where(x < 0, -0.5, jnp.full_like(x, 0.5)) * lax.log1p(2 * size / (1 - size))
 
 
 @_arctanh.defslopes

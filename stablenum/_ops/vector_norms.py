@@ -47,6 +47,7 @@ def _scales(x: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
 @SafeOp
 def _euclidean(x: jax.Array, *, axes: Axes, shrunk: bool = False) -> jax.Array:
     scale, shrink = _scales(x, axes)
+    x = lax.optimization_barrier(x)  # Beside a constant `x`, XLA would square the scale first.
     return sqrt(jnp.square(x * scale).sum(axes, keepdims=True)) * ((shrink if shrunk else 1) / scale)
 
 

@@ -10,14 +10,20 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from stablenum._finite import widen
+from stablenum._dtypes import upcast, working_dtype
 from stablenum._ops import safe_divide, safe_sqrt
 from stablenum._tree import inexact_leaves, is_inexact
 
 
+def working(x: Any) -> jax.Array:
+    """Returns `x` in at least float32, with the subnormals of a float16 gradient intact."""
+    x = jnp.asarray(x)
+    return upcast(x, working_dtype(x.dtype))
+
+
 def scaled_norm(leaves: list[Any]) -> tuple[jax.Array, jax.Array]:
     """Returns a unit and the joint norm of `leaves` in that unit. Their product may overflow."""
-    wide = [widen(x) for x in leaves]
+    wide = [working(x) for x in leaves]
     real = jnp.float64 if any(jnp.finfo(x.dtype).bits > 32 for x in wide) else jnp.float32
     largest = jnp.zeros((), real)
     for x in wide:
@@ -64,7 +70,8 @@ def safe_clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformatio
         def clip(x: Any) -> Any:
             if not is_inexact(x):
                 return x
-            scaled = jax.lax.optimization_barrier(_in_units(widen(x), unit))  # Or XLA merges the two factors.
+            # The barrier stops XLA from merging the two factors.
+            scaled = jax.lax.optimization_barrier(_in_units(working(x), unit))
             return jnp.where(within, x, (scaled * factor.astype(scaled.dtype)).astype(x.dtype))
 
         return jax.tree.map(clip, updates), state

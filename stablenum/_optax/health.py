@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from stablenum._finite import count_nonfinite, saturating_add, widen
-from stablenum._optax.clipping import scaled_norm
+from stablenum._finite import count_nonfinite, saturating_add
+from stablenum._optax.clipping import scaled_norm, working
 from stablenum._optax.skipping import SkipNonfiniteState, ZeroNonfiniteState
 from stablenum._tree import named_leaves
 
@@ -39,7 +39,7 @@ def _float32(x: jax.Array) -> jax.Array:
 
 def _measure(x: Any) -> dict[str, jax.Array]:
     """Sizes are those of the finite elements, so that this state never sets off `guard` by itself."""
-    x = widen(x if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.zeros(()))
+    x = working(x if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.zeros(()))
     finite = jnp.where(jnp.isfinite(x), x, 0)
     unit, norm = scaled_norm([finite])
     largest = jnp.max(abs(finite), initial=0)

@@ -13,7 +13,9 @@ import pytest
 
 import stablenum as sn
 from tests.layers.reference import input_gradient, normal, normalize
-from tests.ops.catalog import assert_close, needs_four_devices, quick_jit
+from tests.ops.catalog import assert_matches, quick_jit
+from tests.ops.platforms import eliding_jit
+from tests.support import four_devices
 
 OLD = sn.BatchStats(np.array([1, 2, 3, 4], np.float32), np.array([5, 6, 7, 8], np.float32))
 
@@ -47,13 +49,13 @@ def check_sequences(axis):
     z, batch_mean, batch_var = normalize(x, others)
     stats = (0.99 * mean + 0.01 * batch_mean.ravel(), 0.99 * var + 0.01 * batch_var.ravel())
     by_x = input_gradient(z, batch_var, cotangent * s, others)
-    assert_close(
+    assert_matches(
         trained, (z * s + b, stats, (by_x, (cotangent * z).sum(others), cotangent.sum(others))), 1e-4
     )
 
     z, by_x = (x - m) / np.sqrt(v + 1e-5), cotangent * s / np.sqrt(v + 1e-5)
     want = z * s + b, (mean, var), (by_x, (cotangent * z).sum(others), cotangent.sum(others))
-    assert_close(inferred, want, 1e-4)
+    assert_matches(inferred, want, 1e-4)
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])
@@ -81,7 +83,7 @@ def test_a_large_mean_an_outlier_and_squares_that_sum_past_the_range():
     x, cotangent = normal(2, 4096, 4)
     x = x * np.float32([1, 1, 1, 1e19]) + np.float32([1e4, 1e6, 1e4, 0])
     x[0, 2] = 0
-    assert_close(jax.jit(train)(x, cotangent), expected(x, cotangent))
+    assert_matches(jax.jit(train)(x, cotangent), expected(x, cotangent))
 
 
 def test_a_constant_feature_gives_the_bias_and_no_variance():
@@ -91,15 +93,15 @@ def test_a_constant_feature_gives_the_bias_and_no_variance():
         y, stats, gradient = run(x, epsilon)
         np.testing.assert_array_equal(y, np.tile(OLD.mean, (37, 1)))
         np.testing.assert_array_equal(stats, [x[0], np.zeros(4)])
-        assert_close(gradient, slope * (normal(37, 4) - normal(37, 4).mean(0)))
+        assert_matches(gradient, slope * (normal(37, 4) - normal(37, 4).mean(0)))
 
 
 def test_features_with_too_few_elements_keep_their_statistics():
     mask = np.arange(8)[:, None] < np.array([0, 1, 2, 8])
     x = np.where(mask, normal(8, 4), np.nan)
     y, stats, gradient = quick_jit(functools.partial(train, unbiased=True))(x, normal(8, 4, seed=1), mask)
-    assert_close(stats.mean, np.array([1, x[0, 1], x[:2, 2].mean(), x[:, 3].mean()]))
-    assert_close(stats.var, np.array([5, 6, x[:2, 2].var(ddof=1), x[:, 3].var(ddof=1)]))
+    assert_matches(stats.mean, np.array([1, x[0, 1], x[:2, 2].mean(), x[:, 3].mean()]))
+    assert_matches(stats.var, np.array([5, 6, x[:2, 2].var(ddof=1), x[:, 3].var(ddof=1)]))
     assert np.isfinite(y).all()
     np.testing.assert_array_equal(np.asarray(gradient)[~mask], 0)
     np.testing.assert_array_equal(quick_jit(train)(x[:0], x[:0])[1], OLD)
@@ -111,7 +113,9 @@ def test_a_bad_feature_shows_in_y_and_never_in_the_statistics():
     y, stats, gradient = jax.device_get(quick_jit(train)(x, np.ones_like(x)))
     assert np.isnan(y[:, :2]).all()
     assert np.isnan(gradient[:, :2]).all()
-    assert_close(stats, sn.BatchStats(np.r_[OLD.mean[:3], x[:, 3].mean()], np.r_[OLD.var[:3], x[:, 3].var()]))
+    assert_matches(
+        stats, sn.BatchStats(np.r_[OLD.mean[:3], x[:, 3].mean()], np.r_[OLD.var[:3], x[:, 3].var()])
+    )
 
     y, _, gradient = quick_jit(functools.partial(train, training=False))(x, np.ones_like(x))
     np.testing.assert_array_equal(np.isnan(y), np.isnan(x))
@@ -123,10 +127,10 @@ def test_half_precision_accumulates_in_float32():
     y, stats, _ = jax.jit(train)(x, x)
     assert (y.dtype, stats.var.dtype) == (jnp.float16, jnp.float32)
     z, want, _ = expected(x, 0 * x)
-    assert_close((y, stats), (z, want), 1e-3)
+    assert_matches((y, stats), (z, want), 1e-3)
 
 
-@pytest.mark.parametrize("wrapper", ["vmap", pytest.param("shard_map", marks=needs_four_devices)])
+@pytest.mark.parametrize("wrapper", ["vmap", pytest.param("shard_map", marks=four_devices)])
 def test_shards_weigh_as_much_as_they_have_elements(wrapper):
     x, cotangent = normal(2, 4, 6, 4)
     mask = np.arange(6)[:, None] < np.array([6, 0, 1, 3])[:, None, None]
@@ -144,12 +148,22 @@ def test_shards_weigh_as_much_as_they_have_elements(wrapper):
         y, pull_back, stats = jax.vjp(lambda x: mapped(x, mask), x, has_aux=True)
         return y.reshape(24, 4), stats, pull_back(cotangent)[0].reshape(24, 4)
 
-    assert_close(quick_jit(run)(x), expected(x.reshape(24, 4), cotangent.reshape(24, 4), mask.reshape(24, 1)))
+    assert_matches(
+        quick_jit(run)(x), expected(x.reshape(24, 4), cotangent.reshape(24, 4), mask.reshape(24, 1))
+    )
 
 
-@needs_four_devices
+@four_devices
 def test_a_feature_axis_that_is_split_over_devices():
     x, cotangent = normal(2, 8, 4)
     with jax.set_mesh(jax.make_mesh((2, 2), ("batch", "features"), (jax.sharding.AxisType.Explicit,) * 2)):
         got = quick_jit(train)(*jax.device_put((x, cotangent), jax.P("batch", "features")))
-    assert_close(got, expected(x, cotangent))
+    assert_matches(got, expected(x, cotangent))
+
+
+def test_float16_statistics_stay_finite_when_casts_are_elided():
+    old = sn.BatchStats(*np.float16(OLD))
+    x = normal(8, 4) * np.float32([1, 1, 1e3, 1]) + np.float32([0, 0, 0, 1e6])
+    _, stats = eliding_jit(lambda x: sn.batch_norm(x, old, momentum=0.0))(x)
+    np.testing.assert_array_equal(np.array(stats)[:, 2:], np.array(old)[:, 2:])
+    assert_matches(stats.var[:2], x[:, :2].var(0), 1e-3)

@@ -14,7 +14,8 @@ from flax import nnx
 import stablenum.linen
 import stablenum.nnx
 from tests.layers.reference import normal, normalize
-from tests.ops.catalog import assert_close, assert_lowers_everywhere, needs_four_devices, quick_jit
+from tests.ops.catalog import assert_lowers_everywhere, assert_matches, quick_jit
+from tests.support import four_devices
 
 SHAPE = (4, 3, 6)
 MASK = normal(*SHAPE, seed=5) > -1
@@ -92,7 +93,7 @@ def test_outputs_variables_and_gradients_match_flax(api, name, options, mask):
     want, got = quick_jit(lambda x: [run(library, name, options, x, mask) for library in libraries])(x)
     assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, want)
     half = {options.get("dtype"), options.get("param_dtype")} & {jnp.bfloat16, jnp.float16}
-    assert_close(got, want, 3e-2 if half else 1e-4)
+    assert_matches(got, want, 3e-2 if half else 1e-4)
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -126,7 +127,7 @@ def test_a_mean_1e4_times_the_spread_against_float64(name):
         lambda x: [[run(lib, name, options, x)[0] for lib in libs] for run, *libs in APIS.values()]
     )
     for theirs, ours in outputs(x):
-        assert_close(ours, want)
+        assert_matches(ours, want)
         assert abs(theirs - want).max() > 0.1
 
 
@@ -135,7 +136,7 @@ def test_nnx_group_norm_over_the_last_axis_alone():
     y = quick_jit(
         lambda x: run_nnx(stablenum.nnx, "GroupNorm", {"reduction_axes": -1, "use_scale": False}, x)[0]
     )
-    assert_close(y(x), normalize(x.reshape(4, 3, 2, 3), -1, epsilon=1e-6)[0].reshape(SHAPE))
+    assert_matches(y(x), normalize(x.reshape(4, 3, 2, 3), -1, epsilon=1e-6)[0].reshape(SHAPE))
 
 
 @pytest.mark.parametrize("name", DEFAULTS)
@@ -148,7 +149,7 @@ def test_padding_that_is_not_finite_reaches_nothing(name):
     np.testing.assert_array_equal(np.asarray(result[0])[mask], np.asarray(run(normal(*SHAPE))[0])[mask])
 
 
-@needs_four_devices
+@four_devices
 def test_axis_name_and_index_groups_match_flax():
     options = {"axis_name": "devices", "axis_index_groups": [[0, 3], [1, 2]]}
 
@@ -159,7 +160,7 @@ def test_axis_name_and_index_groups_match_flax():
         ]
 
     want, got = jax.pmap(shard, "devices", devices=jax.devices()[:4])(normal(4, *SHAPE))
-    assert_close(got, want, 1e-4)
+    assert_matches(got, want, 1e-4)
 
 
 def linen_model(library):
@@ -189,7 +190,7 @@ def test_a_linen_checkpoint_opens_under_either():
     for writer, reader in ((0, 1), (1, 0)):
         saved = trained(fresh[writer])
         restored = flax.serialization.from_bytes(fresh[reader], flax.serialization.to_bytes(saved))
-        assert_close(apply[reader](restored, x), apply[writer](saved, x), 1e-4)
+        assert_matches(apply[reader](restored, x), apply[writer](saved, x), 1e-4)
 
 
 def test_an_nnx_checkpoint_opens_under_either_and_eval_freezes_it():
@@ -201,8 +202,8 @@ def test_an_nnx_checkpoint_opens_under_either_and_eval_freezes_it():
         nnx.update(reader, flax.serialization.from_bytes(nnx.to_pure_dict(nnx.state(reader)), checkpoint))
         writer.eval()
         reader.eval()
-        assert_close(*nnx.jit(lambda a, b: (a(x), b(x)))(reader, writer), 1e-4)
-        assert_close(nnx.state(reader), saved, 0)
+        assert_matches(*nnx.jit(lambda a, b: (a(x), b(x)))(reader, writer), 1e-4)
+        assert_matches(nnx.state(reader), saved, 0)
 
 
 def test_lowering_for_cpu_cuda_and_tpu_under_strict_promotion():

@@ -13,8 +13,6 @@ import stablenum as sn
 SHAPE = (4, 3)
 COLUMNS = np.array([True, True, False])
 
-needs_four_devices = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
-
 
 class Case(NamedTuple):
     name: str
@@ -82,8 +80,11 @@ def quick_jit(fn):
     return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})
 
 
-def assert_close(got, want, tolerance=1e-5):
-    """Compare two pytrees, relative to the larger of each element and 1."""
+def assert_matches(got, want, tolerance=1e-5):
+    """Compare two pytrees, relative to the larger of each element and 1.
+
+    Unlike `assert_close`, it refuses NaNs and shapes that only broadcast, and is as strict on an accelerator.
+    """
 
     def compare(path, a, b):
         a, b = (np.asarray(x, np.complex128 if np.iscomplexobj(x) else np.float64) for x in (a, b))

@@ -39,7 +39,7 @@ def statistics(x, y):
 @given(matrices, matrices)
 def test_finite_operands_give_no_nan_and_a_zero_cotangent_leaks_nothing(x, y):
     for case, (out, gradients) in zip(CASES, jax.device_get(with_zero_cotangents(x, y)), strict=True):
-        assert not np.isnan(out).any() or case.name == "batch_norm", case.name
+        assert not np.isnan(out).any(), case.name
         if np.isfinite(out).all():
             assert not np.any(gradients), case.name
 

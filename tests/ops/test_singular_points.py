@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import stablenum as sn
-from tests.ops.catalog import assert_close, quick_jit
+from tests.ops.catalog import assert_matches, quick_jit
 
 INF, NAN = math.inf, math.nan
 TINY, LARGEST = 2.0**-126, float(np.finfo(np.float32).max)
@@ -101,15 +101,15 @@ def test_fill_takes_the_gradient_and_leaves_the_dtype():
 def test_a_huge_divisor_that_is_shared_or_constant():
     x = np.array([1e38, 3e38], np.float32)
     for quotient in (jax.jit(sn.safe_divide)(x, 2e38), jax.jit(lambda x: sn.safe_divide(x, 2e38))(x)):
-        assert_close(quotient, np.array([0.5, 1.5]))
+        assert_matches(quotient, np.array([0.5, 1.5]))
 
 
 def test_complex_division_at_both_ends_of_the_range():
     x = np.array([3e38 + 3e38j, 2e-38 - 3e-38j, 1 + 2j, 1j], np.complex64)
     y = np.array([3e38 - 2e38j, 3e-38 + 2e-38j, 3 - 1j, 0], np.complex64)
     out, (by_x, by_y) = jax.jit(functools.partial(pull_back, sn.safe_divide, 1))(x, y)
-    assert_close(out, np.append(x[:3].astype(complex) / y[:3], 0))
-    assert_close(
+    assert_matches(out, np.append(x[:3].astype(complex) / y[:3], 0))
+    assert_matches(
         [by_x[2:], by_y[2:]], [np.array([1 / (3 - 1j), 0]), np.array([-(1 + 2j) / (3 - 1j) ** 2, 0])]
     )
 

@@ -11,13 +11,13 @@ import stablenum as sn
 from tests.ops.catalog import (
     CASES,
     SHAPE,
-    assert_close,
     assert_lowers_everywhere,
+    assert_matches,
     each_case,
-    needs_four_devices,
     ordinary,
     quick_jit,
 )
+from tests.support import four_devices
 
 
 def loss(fn):
@@ -71,7 +71,7 @@ def test_derivatives_to_second_order_under_vmap_and_strict_promotion(case):
         got = quick_jit(jax.vmap(lambda at: derivatives(case.safe, at, direction)))(batch)
     at_point, at_zero, at_nan = (jax.tree.map(lambda x, i=i: np.asarray(x)[i], got) for i in range(3))
 
-    assert_close(at_point, quick_jit(lambda at: derivatives(case.plain, at, direction))(point), 2e-4)
+    assert_matches(at_point, quick_jit(lambda at: derivatives(case.plain, at, direction))(point), 2e-4)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(at_zero))
     assert np.isnan(at_nan["value"]).any()
     assert np.isnan(at_nan["gradient"][0]).any()
@@ -101,7 +101,7 @@ def test_types_and_shapes_follow_jax_numpy(case):
         assert typed(jax.grad(loss(case.safe)), (empty, empty))[0].shape == (0, 3)
 
 
-@needs_four_devices
+@four_devices
 def test_explicit_sharding():
     mesh = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Explicit,))
     want = plain_values_and_gradients()
@@ -110,7 +110,7 @@ def test_explicit_sharding():
         x, y, whole = (
             jax.device_put(v, spec) for v, spec in ((x, jax.P("rows")), (y, jax.P("rows")), (y, jax.P()))
         )
-        assert_close(quick_jit(all_values_and_gradients)(x, y), want)
+        assert_matches(quick_jit(all_values_and_gradients)(x, y), want)
         binary = [case for case in CASES if case.safe is getattr(sn, case.name)]
         for operands in ((x, whole), (whole, x)):
             for _, gradients in jax.eval_shape(
@@ -119,7 +119,7 @@ def test_explicit_sharding():
                 assert [g.sharding.spec for g in gradients] == [jax.typeof(v).sharding.spec for v in operands]
 
 
-@needs_four_devices
+@four_devices
 def test_shard_map_with_a_varying_and_a_shared_operand():
     mesh = jax.make_mesh((4,), ("shards",), (jax.sharding.AxisType.Auto,))
     split, shared = jax.P("shards"), jax.P()
@@ -132,8 +132,8 @@ def test_shard_map_with_a_varying_and_a_shared_operand():
     mapped = jax.shard_map(shard, mesh=mesh, in_specs=(split, shared), out_specs=(split, shared))
     local, summed = quick_jit(mapped)(np.tile(x, (4, 1)), y)
     want = jax.device_get(plain_values_and_gradients())
-    assert_close(local, [(np.tile(value, 4), np.tile(by_x, (4, 1))) for value, (by_x, _) in want])
-    assert_close(summed, [4 * by_y for _, (_, by_y) in want])
+    assert_matches(local, [(np.tile(value, 4), np.tile(by_x, (4, 1))) for value, (by_x, _) in want])
+    assert_matches(summed, [4 * by_y for _, (_, by_y) in want])
 
 
 def test_lowering_for_cpu_cuda_and_tpu():

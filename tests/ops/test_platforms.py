@@ -1,0 +1,104 @@
+"""What XLA does otherwise on a GPU or a TPU, or to constants, as far as a CPU can show it."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import stablenum as sn
+from tests.ops.catalog import CASES, SHAPE, each_case, ordinary, quick_jit
+from tests.ops.platforms import eliding_jit, without_flushing
+
+TINY, LARGEST = 2.0**-126, float(np.finfo(np.float32).max)
+SUBNORMAL = 1e-40
+
+
+def value_and_gradients(fn, x, y):
+    out, pull_back = jax.vjp(fn, x, y)
+    return out, *pull_back(np.cos(np.arange(out.size)).reshape(out.shape).astype(out.dtype))
+
+
+def flat(fn, x, y):
+    return jnp.concatenate([v.ravel() for v in value_and_gradients(fn, x, y)])
+
+
+def with_rows(*sizes):
+    """Ordinary operands, with each row scaled."""
+    return np.stack(ordinary()) * np.float32(sizes)[:, None]
+
+
+@pytest.mark.slow
+@each_case
+def test_constants_give_what_arguments_give(case):
+    """XLA folds constants, and regroups the products in which they stand."""
+    rows = with_rows(0, 1e-30, 1, LARGEST)
+    rows[:, 2] = [[1, -1, 0], [1, 0, -1]]
+    points = [rows, (rows[0], rows[1, ::-1]), 0 * rows]
+    run = functools.partial(flat, case.safe)
+    compiled = quick_jit(run)
+    want = [compiled(x, y) for x, y in points]
+
+    def closed_over(xs, ys):
+        pairs = zip(points, xs, ys, strict=True)
+        return [(run(x, y), run(x, traced_y), run(traced_x, y)) for (x, y), traced_x, traced_y in pairs]
+
+    for got, expected in zip(quick_jit(closed_over)(*zip(*points, strict=True)), want, strict=True):
+        finite = np.isfinite(expected)
+        for each in got:
+            np.testing.assert_allclose(each[finite], expected[finite], rtol=1e-3, atol=64 * TINY)
+
+
+def test_the_norm_and_the_direction_of_a_constant_zero_row():
+    grid = jnp.array([[0.0, 0.0], [0.0, 4.0]])
+    norms, directions = jax.jit(lambda: (sn.safe_norm(grid, axis=-1), sn.safe_normalize(grid)))()
+    assert (norms.tolist(), directions.tolist()) == ([0, 4], [[0, 0], [0, 1]])
+
+
+@each_case
+def test_subnormals_that_are_kept_give_finite_results(case):
+    """Either they count as zero, or the result is the true one, which float64 gives."""
+    x, y = ordinary()
+    small_x, small_y = x * np.float32(SUBNORMAL), y * np.float32(SUBNORMAL)
+    run = functools.partial(flat, case.safe)
+    compiled = quick_jit(run)
+    points = [(small_x, small_y), (small_x, y), (x, small_y)]
+    for point, got in zip(points, without_flushing(run, points), strict=True):
+        flushed = compiled(*(np.where(v < TINY, 0, v) for v in point))
+        right = np.isclose(got, flushed, rtol=1e-4, atol=TINY)
+        if not right.all():
+            with jax.enable_x64(True):
+                right |= np.isclose(got, compiled(*np.float64(point)), rtol=1e-2, atol=TINY)
+        assert np.isfinite(got).all() and right.all(), (got, flushed)
+
+
+def test_a_float16_operand_is_judged_as_it_was_rounded():
+    """The operands round to zero. Unrounded, their reciprocals would overflow float16."""
+    x, y = with_rows(*[1e-10] * 4)
+
+    def run(x, y):
+        return [value_and_gradients(case.safe, x.astype("float16"), y.astype("float16")) for case in CASES]
+
+    compiled = eliding_jit(run)
+    for case, got, want in zip(CASES, compiled(x, y), compiled(0 * x, 0 * y), strict=True):
+        for a, b in zip(got, want, strict=True):
+            np.testing.assert_array_equal(a, b, err_msg=case.name)
+
+
+def test_float16_subnormals_are_exact():
+    x = np.float16([2.0**-24, 2.0**-16])
+    assert jax.jit(sn.safe_sqrt)(x).tolist() == [2.0**-12, 2.0**-8]
+
+
+def test_no_float64_is_bitcast_for_a_tpu():
+    def everything(x, y):
+        norms = [sn.safe_norm(x, ord=2), sn.safe_normalize(x, ord=1), sn.safe_norm(x[0], ord=3)]
+        return [value_and_gradients(case.safe, x, y) for case in CASES], norms
+
+    with jax.enable_x64(True):
+        x = jax.ShapeDtypeStruct(SHAPE, jnp.float64)
+        text = jax.export.export(jax.jit(everything), platforms=["tpu"])(x, x).mlir_module()
+    assert "f64" in text
+    assert not re.findall(r"bitcast_convert.*f64", text)
