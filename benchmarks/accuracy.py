@@ -67,6 +67,17 @@ class Draw:
         offset = np.where(self.signs() > 0, self.signed() / 2, self.uniform(-200, 200))
         return offset[:, None] + self.uniform(-3, 3, WIDTH)
 
+    def in_line(self) -> Arrays:
+        """Pairs of vectors of any lengths, at angles from wide down to the last digits, near 0 and near pi."""
+        a = self.uniform(0.25, 1, WIDTH) * self.signs(WIDTH)
+        b = a + np.exp2(-self.uniform(-1, self.info.nmant - 4, 1)) * self.uniform(-0.2, 0.2, WIDTH)
+        return self.positive(4)[:, None] * a, (self.positive(4) * self.signs())[:, None] * b / 2
+
+    def close_logits(self) -> Arrays:
+        """Pairs of rows that differ by between 0.01 and 4."""
+        p = self.uniform(-20, 20, 1) + self.uniform(-3, 3, WIDTH)
+        return p, p + np.exp2(self.uniform(-6, 2, 1)) * self.uniform(0.5, 1, WIDTH) * [1, -1, 1, -1]
+
 
 class Subject(NamedTuple):
     """A scalar function of one row of operands, spelled in several ways.
@@ -106,6 +117,23 @@ def _log_softmax(x: Sequence[Any]) -> Any:
     return x[0] - top - mp.log(mp.fsum(mp.exp(v - top) for v in x))
 
 
+def _angle(a: Sequence[Any], b: Sequence[Any]) -> Any:
+    return mp.acos(mp.fdot(a, b) / _length(a) / _length(b))
+
+
+def _divergence(p: Sequence[Any], q: Sequence[Any]) -> Any:
+    shift = _log_softmax(p) - p[0] - _log_softmax(q) + q[0]
+    return mp.fsum(mp.exp(u - p[0] + _log_softmax(p)) * (u - v + shift) for u, v in zip(p, q, strict=True))
+
+
+def _plain_divergence(p: jax.Array, q: jax.Array) -> jax.Array:
+    return jax.nn.softmax(p) @ (jax.nn.log_softmax(p) - jax.nn.log_softmax(q))
+
+
+def _in_one_segment(fn: Formula) -> Formula:
+    return lambda x: fn(x, jnp.zeros(WIDTH, jnp.int32), 1)[0]
+
+
 def _inside(x: jax.Array) -> jax.Array:
     return jnp.clip(x, -1 + 1e-7, 1 - 1e-7)
 
@@ -124,6 +152,8 @@ SUBJECTS = (
             lambda x: jax.lax.rsqrt(x + EPSILON)),
     Subject("safe_divide", lambda d: (d.signed(), d.positive()), mp.fdiv, sn.safe_divide, jnp.divide,
             lambda x, y: x / (y + EPSILON)),
+    Subject("safe_exp", lambda d: (d.uniform(d.info.minexp, d.info.maxexp) * math.log(2),), mp.exp, sn.safe_exp,
+            jnp.exp),
     Subject("safe_log", lambda d: (d.positive(),), mp.log, sn.safe_log, jnp.log,
             lambda x: jnp.log(x + EPSILON)),
     Subject("safe_xlogy", lambda d: (d.signed(), d.positive()), lambda x, y: x * mp.log(y), sn.safe_xlogy,
@@ -144,6 +174,8 @@ SUBJECTS = (
     Subject("safe_cosine_similarity", lambda d: (d.vector() * [1, -1, 1, -1], d.vector()),
             lambda a, b: mp.fdot(a, b) / _length(a) / _length(b), sn.safe_cosine_similarity,
             lambda a, b: a @ b / norm(a) / norm(b), lambda a, b: a @ b / (norm(a) * norm(b) + EPSILON), 1.0),
+    Subject("safe_angle", Draw.in_line, _angle, sn.safe_angle,
+            lambda a, b: jnp.arccos(a @ b / norm(a) / norm(b))),
     Subject("safe_cdist", lambda d: tuple(np.split(d.data(), 2, axis=1)),
             lambda a, b: _length([u - v for u, v in zip(a, b, strict=True)]),
             lambda a, b: sn.safe_cdist(a[None], b[None])[0, 0], lambda a, b: norm(a - b),
@@ -164,6 +196,15 @@ SUBJECTS = (
             jax.nn.logsumexp, floor=1.0),
     Subject("safe_logaddexp", lambda d: tuple(d.logits().T[:2]), lambda a, b: a - _log_softmax([a, b]),
             sn.safe_logaddexp, jnp.logaddexp, floor=1.0),
+    Subject("safe_logsumexp, with b", lambda d: (d.logits(), d.vector()),
+            lambda x, b: max(x) + mp.log(mp.fdot(b, [mp.exp(v - max(x)) for v in x])),
+            lambda x, b: sn.safe_logsumexp(x, b=b), lambda x, b: jax.nn.logsumexp(x, b=b), floor=64.0),
+    Subject("safe_kl_divergence", Draw.close_logits, _divergence, sn.safe_kl_divergence, _plain_divergence,
+            gradient_floor=0.25),
+    Subject("safe_segment_mean", lambda d: (d.vector(),), lambda x: mp.fsum(x) / len(x),
+            _in_one_segment(sn.safe_segment_mean), jnp.mean),
+    Subject("safe_segment_softmax", lambda d: (d.logits(),), lambda x: mp.exp(_log_softmax(x)),
+            _in_one_segment(sn.safe_segment_softmax), lambda x: jax.nn.softmax(x)[0], gradient_floor=0.25),
 )
 # fmt: on
 

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from stablenum._dtypes import upcast, working_dtype
 from stablenum._ops.arithmetic import reciprocal, rsqrt
-from stablenum._ops.moments import moments
+from stablenum._ops.moments import Moments, average, moments
 from stablenum._ops.pooling import Pool, keep
 from stablenum._ops.scaling import laid_out_like, rescale
 from stablenum._ops.slopes import nan_or_one
 
 # Times the largest reciprocal square root, this is still finite.
 _MODERATE = 2.0**60
+
+Results = tuple[jax.Array, jax.Array, jax.Array]  # The output, the mean and the variance.
 
 
 class Affine(NamedTuple):
@@ -50,14 +53,74 @@ def standardize(
         measured = Measured(lax.complex(real.mean, imag.mean), real.var + imag.var, real.n)
         return standardize_with(x, mask, affine, epsilon, measured.mean, measured.var), measured
 
+    dtype = working_dtype(x.dtype, *(p.dtype for p in affine if p is not None))
     epsilon = jnp.asarray(epsilon).astype(x.dtype)
+    affine = Affine(*(p if p is None else p.astype(dtype) for p in affine))
+    y, mean, var = _standardize(x, mask, affine, epsilon, pool, centre)
+    return y, Measured(mean, var, pool.size(x, mask))
+
+
+class _Scores(NamedTuple):
+    """`z = deviations * gain`, in the units of `moments`, and the elements that are not taken for the mean."""
+
+    moments: Moments
+    deviations: jax.Array
+    gain: jax.Array
+    live: jax.Array | None
+
+    def results(self, affine: Affine) -> Results:
+        m = self.moments
+        y = _apply(self.deviations * self.gain, affine)
+        return y, (m.anchor + m.residual) * m.unit, m.var * m.unit * m.unit
+
+
+def _score(x: jax.Array, mask: jax.Array | None, epsilon: jax.Array, pool: Pool, centre: bool) -> _Scores:
     m = moments(x, mask, pool, floor=lax.sqrt(lax.stop_gradient(epsilon)), centre=centre)
-    offsets = m.offsets
-    if mask is not None:
-        offsets = keep(mask | ((abs(offsets) < _MODERATE) & (m.n > 0)), offsets)
-    gain = rsqrt(m.var + epsilon * m.scale * m.scale)
-    y = _apply((offsets - m.residual) * gain, affine)
-    return y, Measured((m.anchor + m.residual) * m.unit, m.var * m.unit * m.unit, m.n)
+    live = None if mask is None else mask | ((abs(m.offsets) < _MODERATE) & (m.n > 0))
+    return _Scores(m, keep(live, m.offsets - m.residual), rsqrt(m.var + epsilon * m.scale * m.scale), live)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(4, 5))
+def _standardize(
+    x: jax.Array, mask: jax.Array | None, affine: Affine, epsilon: jax.Array, pool: Pool, centre: bool
+) -> Results:
+    return _score(x, mask, epsilon, pool, centre).results(affine)
+
+
+@functools.partial(_standardize.defjvp, symbolic_zeros=True)
+def _standardize_jvp(
+    pool: Pool, centre: bool, primals: tuple[Any, ...], tangents: tuple[Any, ...]
+) -> tuple[Results, Results]:
+    """dz = gain * (dx - mean(dx) - z * mean(z * dx)), with the means taken under the mask."""
+    x, mask, affine, epsilon = primals
+    dx, _, changes, d_epsilon = tangents
+    m, deviations, gain, live = scores = _score(x, mask, epsilon, pool, centre)
+    mean = functools.partial(average, mask=mask, count=m.n, pool=pool)
+    out = scores.results(affine)
+    dx = (jnp.zeros_like(x) if isinstance(dx, SymbolicZero) else dx) * m.scale
+    d_mean, half_d_var = mean(dx) if centre else jnp.zeros_like(m.var), mean(deviations * dx)
+    stretch = half_d_var
+    if not isinstance(d_epsilon, SymbolicZero):
+        stretch += 0.5 * d_epsilon * m.scale * m.scale
+    d_scale, d_bias = (None if isinstance(d, SymbolicZero) else d for d in changes)
+
+    def gained(v: jax.Array) -> jax.Array:
+        return _apply(v * gain, affine._replace(bias=None))
+
+    shrinking = stretch * gain * gain
+    if all(p is None or all(p.shape[a] == 1 for a in pool.axes) for p in affine):
+        # With all else folded into two numbers per feature, the backward pass needs only two sums.
+        slope, shift = -gained(shrinking), -gained(d_mean)
+        if d_scale is not None:
+            slope += d_scale * gain.astype(d_scale.dtype)
+        if d_bias is not None and live is None:
+            shift, d_bias = shift + d_bias, None
+        dy = keep(live, gained(dx) + shift) + deviations.astype(slope.dtype) * slope
+    else:
+        dy = gained(keep(live, dx - d_mean) - deviations * shrinking)
+        if d_scale is not None:
+            dy += d_scale * (deviations * gain).astype(d_scale.dtype)
+    return out, (dy if d_bias is None else dy + d_bias, d_mean * m.unit, 2 * half_d_var * m.unit * m.unit)
 
 
 @jax.jit

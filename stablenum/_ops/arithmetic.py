@@ -16,7 +16,8 @@ _LARGE = 2.0**64
 _SHIFT = 2.0**32
 
 
-def _fill(singular: jax.Array, fill: ArrayLike, out: jax.Array) -> jax.Array:
+def filled(singular: jax.Array, fill: ArrayLike, out: jax.Array) -> jax.Array:
+    """Check a `fill` argument, and put it into `out` where `singular` holds."""
     fill = as_array("fill", fill)
     if not jnp.iscomplexobj(out):
         check_real("fill", fill)
@@ -42,7 +43,7 @@ def safe_divide(x: ArrayLike, y: ArrayLike, *, fill: ArrayLike = 0.0) -> jax.Arr
     (x, y), result = operands(x=x, y=y, allow_complex=True)
     quotient = divide(x, y)
     if not (isinstance(fill, int | float) and fill == 0):  # The default needs no pass of its own.
-        quotient = _fill(is_zero(y) & ~jnp.isnan(x), fill, quotient)
+        quotient = filled(is_zero(y) & ~jnp.isnan(x), fill, quotient)
     return result.cast(quotient)
 
 
@@ -96,7 +97,7 @@ def safe_sqrt(x: ArrayLike) -> jax.Array:
     `jnp.sqrt` has an infinite slope at 0, and is NaN for a difference that rounds to just below 0.
 
     Args:
-      x: A real array.
+      x: A real or complex array. A complex root is that of `jnp.sqrt`, with a zero gradient at 0.
 
     Returns:
       The square root of each element.
@@ -106,12 +107,18 @@ def safe_sqrt(x: ArrayLike) -> jax.Array:
       >>> jax.vmap(jax.grad(sn.safe_sqrt))(jnp.array([0.0, 4.0])).tolist()
       [0.0, 0.25]
     """
-    (x,), result = operands(x=x)
+    (x,), result = operands(x=x, allow_complex=True)
     return result.cast(sqrt(x))
 
 
 @SafeOp
 def sqrt(x: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(x):
+        # The formula adds the modulus to a part, which leaves the range at both of its ends.
+        size, singular = magnitude(x), is_zero(x)
+        scale = jnp.where(size < 1 / _LARGE, _SHIFT, jnp.where(size > _LARGE, 0.25, jnp.ones_like(size)))
+        root = lax.sqrt(jnp.where(singular, 1, rescale(x, scale * scale)))
+        return jnp.where(singular, 0, rescale(root, 1 / scale))
     singular = not_positive(x)
     return jnp.where(singular, 0, lax.sqrt(jnp.where(singular, 1, x)))
 
@@ -137,7 +144,7 @@ def safe_rsqrt(x: ArrayLike, *, fill: ArrayLike = 0.0) -> jax.Array:
       [1.0, 0.5]
     """
     (x,), result = operands(x=x)
-    return result.cast(_fill(not_positive(x), fill, rsqrt(x)))
+    return result.cast(filled(not_positive(x), fill, rsqrt(x)))
 
 
 @SafeOp

@@ -1,21 +1,25 @@
-"""Directions of vectors, and angles and distances between them."""
+"""Directions of vectors, and distances between them."""
 
 from __future__ import annotations
 
 import functools
+import math
 
 import chex
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from stablenum._dtypes import promote
 from stablenum._ops.arguments import Axes, Axis, align, canonical_axes, check_shape, common_shape, operands
 from stablenum._ops.arithmetic import divide
+from stablenum._ops.lengths import direction, length
 from stablenum._ops.norms import vector_order
 from stablenum._ops.scaling import top_exponent, two_to
-from stablenum._ops.slopes import Factors, SafeOp
 from stablenum._ops.vector_norms import vector_norm
+
+_BLOCK_ELEMENTS = 1 << 20  # How many differences `safe_cdist` holds at once, if one row of `b` gives no more.
 
 
 def safe_normalize(x: ArrayLike, *, ord: float | None = 2, axis: Axis = -1) -> jax.Array:
@@ -42,6 +46,8 @@ def safe_normalize(x: ArrayLike, *, ord: float | None = 2, axis: Axis = -1) -> j
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _normalize(x: jax.Array, order: float, axes: Axes) -> jax.Array:
+    if order == 2:
+        return direction(x, axes)[0]
     if order > 0:  # Only these norms can overflow.
         e = top_exponent(x, axes)
         if order < 2:
@@ -51,55 +57,12 @@ def _normalize(x: jax.Array, order: float, axes: Axes) -> jax.Array:
     return divide(x, vector_norm(x, order, axes))
 
 
-def safe_cosine_similarity(a: ArrayLike, b: ArrayLike, *, axis: Axis = -1) -> jax.Array:
-    """Take the cosine of the angle between vectors, which is 0 with a zero gradient if either is zero.
-
-    Args:
-      a: A real array.
-      b: A real array that broadcasts against `a`.
-      axis: The axis or axes along which a vector lies.
-
-    Returns:
-      The cosines, which rounding never takes outside [-1, 1].
-
-    Examples:
-      >>> import jax.numpy as jnp, stablenum as sn
-      >>> sn.safe_cosine_similarity(jnp.array([[0.0, 0.0], [-4.0, 0.0]]), jnp.array([2.0, 0.0])).tolist()
-      [0.0, -1.0]
-    """
-    (a, b), result = operands(a=a, b=b)
-    return result.strong.cast(_cosine(a, b, canonical_axes(axis, a.ndim)))
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _cosine(a: jax.Array, b: jax.Array, axes: Axes) -> jax.Array:
-    shape = common_shape(a.shape, b.shape)
-
-    def direction(x: jax.Array) -> jax.Array:
-        # Broadcasting along the other axes can wait, which spares normalizing a vector once per pair.
-        x = jnp.broadcast_to(x, [shape[i] if i in axes else size for i, size in enumerate(x.shape)])
-        return _normalize(x, 2, axes)
-
-    return _trim((direction(a) * direction(b)).sum(axes))
-
-
-@SafeOp
-def _trim(cosine: jax.Array) -> jax.Array:
-    return jnp.where(abs(cosine) > 1, jnp.sign(cosine), cosine)
-
-
-@_trim.defslopes
-def _trim_slopes(out: jax.Array, cosine: jax.Array) -> list[Factors]:
-    # Only rounding is trimmed, and the curvature at parallel vectors is real.
-    return [(jnp.ones_like(cosine),)]
-
-
 def safe_cdist(a: ArrayLike, b: ArrayLike) -> jax.Array:
     """Take the Euclidean distance from each row of `a` to each row of `b`.
 
     Equal rows are at distance exactly 0, with a zero gradient. The usual `|a|**2 - 2 a.b + |b|**2` loses
-    the distance between close rows, and can be negative. This function subtracts first, so it needs up to
-    `n * m * d` elements of memory.
+    the distance between close rows, and can be negative. This function subtracts first, a block of rows at
+    a time, so its memory is in proportion to its operands and its result, for the gradient too.
 
     Args:
       a: Points of shape `(..., n, d)`.
@@ -128,8 +91,25 @@ def safe_cdist(a: ArrayLike, b: ArrayLike) -> jax.Array:
 @jax.jit
 def _cdist(a: jax.Array, b: jax.Array) -> jax.Array:
     a_rows, b_sharding = jax.typeof(a).sharding.spec[-2], jax.typeof(b).sharding
-    if a_rows is not None and b_sharding.spec[-2] is not None:
+    if b_sharding.spec[-2] is not None:
+        if a_rows is None:  # The loop cannot run over rows that are split.
+            return _cdist(b, a).mT
         # One mesh axis cannot split both the rows and the columns of the result.
         *batch, _, coordinates = b_sharding.spec
         b = jax.sharding.reshard(b, b_sharding.update(spec=jax.P(*batch, None, coordinates)))
-    return vector_norm(a[..., :, None, :] - b[..., None, :, :], 2, (a.ndim,)).squeeze(-1)
+
+    def distances(rows: jax.Array) -> jax.Array:
+        return length(a[..., :, None, :] - rows[..., None, :, :], (a.ndim,)).norm.squeeze(-1)
+
+    count, each = b.shape[-2], math.prod(common_shape(a.shape[:-2], b.shape[:-2]) + a.shape[-2:])
+    if not isinstance(count * each, int):  # A symbolic size.
+        return distances(b)
+    block = max(1, _BLOCK_ELEMENTS // max(each, 1))
+    if block >= count or each == 0:
+        return distances(b)
+    # The gradient subtracts again, or it would keep every block's differences.
+    whole = count - count % block
+    blocks = jnp.moveaxis(b[..., :whole, :].reshape(*b.shape[:-2], -1, block, b.shape[-1]), -3, 0)
+    columns = jnp.moveaxis(lax.map(jax.checkpoint(distances, prevent_cse=False), blocks), 0, -2)
+    columns = columns.reshape(*columns.shape[:-2], whole)
+    return columns if whole == count else jnp.concatenate([columns, distances(b[..., whole:, :])], -1)

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from stablenum._ops.arguments import (
@@ -19,8 +23,9 @@ from stablenum._ops.arguments import (
 )
 from stablenum._ops.arithmetic import divide, reciprocal
 from stablenum._ops.pooling import Pool, keep
-from stablenum._ops.scaling import exponent, halves, top_exponent, two_to
-from stablenum._ops.slopes import Factors, SafeOp
+from stablenum._ops.scaling import exponent, halves, is_zero, laid_out_like, top_exponent, two_to
+from stablenum._ops.shortcut import is_whole, plain_or_careful
+from stablenum._ops.slopes import Factors, SafeOp, nan_or_one, times
 
 
 def safe_mean(
@@ -70,7 +75,10 @@ def _masked_mean(x: jax.Array, *, mask: jax.Array | None, axes: Axes) -> jax.Arr
 
 @SafeOp
 def _mean(x: jax.Array, count: jax.Array, *, axes: Axes) -> jax.Array:
-    return Pool(axes).mean(x, count)
+    total = x.sum(axes, keepdims=True)
+    return plain_or_careful(
+        jnp.isfinite(total), total / jnp.maximum(count, 1), lambda: Pool(axes).mean(x, count)
+    )
 
 
 @_mean.defslopes
@@ -82,33 +90,66 @@ def _mean_slopes(out: jax.Array, x: jax.Array, count: jax.Array, *, axes: Axes) 
 def _masked_weighted_mean(
     x: jax.Array, weights: jax.Array, *, mask: jax.Array | None, axes: Axes
 ) -> jax.Array:
-    weights = keep(mask, weights)
-    # A zero weight keeps its true derivatives, unless something that is not finite would reach them.
-    finite = jnp.isfinite(x) & jnp.isfinite(weights)
-    sound = (finite | (weights == 0)).all(axes, keepdims=True)
-    counted = (weights != 0) | (finite & sound)
-    counted = counted if mask is None else counted & mask
-    return _weighted_mean(keep(counted, x), keep(counted, weights), axes=axes)
+    return _weighted_mean(keep(mask, x), keep(mask, weights), axes).mean
 
 
-@SafeOp
-def _weighted_mean(x: jax.Array, weights: jax.Array, *, axes: Axes) -> jax.Array:
+class _Weighted(NamedTuple):
+    """A weighted mean, and its total weight as `weight * 2**power`."""
+
+    mean: jax.Array
+    weight: jax.Array
+    power: jax.Array
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _weighted_mean(x: jax.Array, weights: jax.Array, axes: Axes) -> _Weighted:
+    total = (x * weights).sum(axes, keepdims=True)
+    weight = laid_out_like(_total_weight(x, weights, axes), total)
+    power = exponent(weight)
+    plain = _Weighted(divide(total, weight), weight * two_to(-power), power)
+    return plain_or_careful(
+        is_whole(total) & is_whole(weight), plain, lambda: _careful_weighted_mean(x, weights, axes)
+    )
+
+
+def _total_weight(x: jax.Array, weights: jax.Array, axes: Axes) -> jax.Array:
+    repeats = math.prod(x.shape[a] for a in axes if weights.shape[a] == 1)
+    return weights.sum(axes, keepdims=True) * jnp.asarray(repeats, x.dtype)
+
+
+def _careful_weighted_mean(x: jax.Array, weights: jax.Array, axes: Axes) -> _Weighted:
+    weights = jnp.where(is_zero(weights) & (weights != 0), 0, weights)
+    x = keep((weights != 0) | jnp.isfinite(x), laid_out_like(x, weights))
     # The products span twice the dtype's range, so their exponents are carried as integers.
     x_exponent, w_exponent = (exponent(jnp.where(v == 0, 1, v)) for v in (x, weights))
-    exponents, w_top = x_exponent + w_exponent, top_exponent(weights, axes)
+    exponents, power = x_exponent + w_exponent, top_exponent(weights, axes)
     products = (x * two_to(-x_exponent)) * (weights * two_to(-w_exponent))
     top = exponents.max(axes, keepdims=True, where=products != 0, initial=2 * jnp.finfo(x.dtype).minexp)
     total = (products * two_to(exponents - top)).sum(axes, keepdims=True)
-    first, second = halves(top - w_top)
-    return divide(total, (weights * two_to(-w_top)).sum(axes, keepdims=True)) * first * second
+    weight = _total_weight(x, weights * two_to(-power), axes)
+    first, second = halves(top - power)
+    return _Weighted(divide(total, weight) * first * second, weight, power)
 
 
-@_weighted_mean.defslopes
-def _weighted_mean_slopes(out: jax.Array, x: jax.Array, weights: jax.Array, *, axes: Axes) -> list[Factors]:
-    w_top = top_exponent(weights, axes)
-    weights = weights * two_to(-w_top)
-    inverse = reciprocal(weights.sum(axes, keepdims=True))
-    e = jnp.maximum(exponent(x), exponent(out))
-    deviation = jnp.where(inverse == 0, 0, x * two_to(-e) - out * two_to(-e))
-    first, second = halves(e - w_top)
-    return [(weights * inverse,), (first, deviation * inverse, second)]
+@functools.partial(_weighted_mean.defjvp, symbolic_zeros=True)
+def _weighted_mean_jvp(
+    axes: Axes, primals: tuple[jax.Array, jax.Array], tangents: tuple[Any, Any]
+) -> tuple[_Weighted, _Weighted]:
+    (x, weights), (dx, dw) = primals, tangents
+    mean, weight, power = out = _weighted_mean(x, weights, axes)
+    x, weights = laid_out_like(x, weights), laid_out_like(weights, x)
+    # A zero weight keeps its true derivatives, unless something that is not finite would reach them.
+    counted = ~is_zero(weights) | (jnp.isfinite(x) & jnp.isfinite(mean))
+    inverse, shrink = reciprocal(weight) * nan_or_one(mean), two_to(-power)
+    terms, weight_change = [], jnp.zeros_like(weight)
+    if not isinstance(dx, SymbolicZero):
+        terms.append(keep(counted, laid_out_like(dx, x)) * ((weights * shrink) * inverse))
+    if not isinstance(dw, SymbolicZero):
+        dw, x = keep(counted, laid_out_like(dw, x)), keep(counted, x)
+        e = jnp.maximum(exponent(x), exponent(mean))
+        deviation = jnp.where(inverse == 0, 0, x * two_to(-e) - mean * two_to(-e))
+        first, second = halves(e - power)
+        terms.append(times(dw, (first, deviation * inverse, second)))
+        weight_change = (dw * shrink).sum(axes, keepdims=True)
+    change = functools.reduce(jnp.add, terms).sum(axes, keepdims=True)
+    return out, _Weighted(change, weight_change, np.zeros(power.shape, jax.dtypes.float0))

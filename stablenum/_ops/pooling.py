@@ -12,12 +12,18 @@ from jax import lax
 
 from stablenum._ops.arguments import Axes
 
-_HEADROOM = 2.0**64  # More than any count.
+HEADROOM = 2.0**64  # More than any count.
 
 
 def keep(mask: jax.Array | None, x: jax.Array, other: float | jax.Array = 0) -> jax.Array:
     """Replace what `mask` excludes. Unlike a product, this stops NaNs in both directions."""
     return x if mask is None else jnp.where(mask, x, other)
+
+
+def regrow(mean: jax.Array) -> jax.Array:
+    """Undo a division by `HEADROOM`. Rounding must not take a mean of finite numbers out of range."""
+    limit = float(jnp.finfo(mean.dtype).max) / HEADROOM
+    return jnp.where(jnp.isfinite(mean), jnp.clip(mean, -limit, limit), mean) * HEADROOM
 
 
 class Pool(NamedTuple):
@@ -35,10 +41,7 @@ class Pool(NamedTuple):
         count = jnp.maximum(count, 1)
         total = self.sum(x)
         # Shrinking flushes small elements, so it serves only where the plain sum has overflowed.
-        shrunk = self.sum(x * (1 / _HEADROOM)) / count
-        limit = float(jnp.finfo(x.dtype).max) / _HEADROOM
-        shrunk = jnp.where(jnp.isfinite(shrunk), jnp.clip(shrunk, -limit, limit), shrunk)
-        return jnp.where(jnp.isfinite(total), total / count, shrunk * _HEADROOM)
+        return jnp.where(jnp.isfinite(total), total / count, regrow(self.sum(x * (1 / HEADROOM)) / count))
 
     def element(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
         """Return one of the elements that `mask` keeps, as a constant, or 0 if there is none."""

@@ -1,4 +1,4 @@
-"""Logarithms and powers."""
+"""Exponentials, logarithms and powers."""
 
 from __future__ import annotations
 
@@ -14,6 +14,44 @@ from stablenum._ops.arguments import operands
 from stablenum._ops.arithmetic import reciprocal_factors
 from stablenum._ops.scaling import is_zero, laid_out_like, not_positive
 from stablenum._ops.slopes import Factors, SafeOp, nan_or_one
+
+
+def safe_exp(x: ArrayLike) -> jax.Array:
+    """Take the exponential, which is the dtype's largest value, with a zero gradient, where it would overflow.
+
+    `jnp.exp` overflows from 88.7 in float32 and from 11.1 in float16. An `x` of infinity still gives infinity.
+
+    Args:
+      x: A real array.
+
+    Returns:
+      The exponential of each element.
+
+    Examples:
+      >>> import jax.numpy as jnp, stablenum as sn
+      >>> sn.safe_exp(jnp.array([0.0, 12.0], jnp.float16)).tolist()
+      [1.0, 65504.0]
+    """
+    (x,), result = operands(x=x)
+    return result.cast(_exp(x, largest=float(jnp.finfo(result.dtype).max)))
+
+
+def _overflows(x: jax.Array, largest: float) -> jax.Array:
+    edge = x.dtype.type(math.log(largest))
+    if float(edge) > math.log(largest):
+        edge = np.nextafter(edge, x.dtype.type(0))
+    return (x > edge) & (x < jnp.inf)
+
+
+@SafeOp
+def _exp(x: jax.Array, *, largest: float) -> jax.Array:
+    saturated = _overflows(x, largest)
+    return jnp.where(saturated, largest, lax.exp(jnp.where(saturated, 0, x)))
+
+
+@_exp.defslopes
+def _exp_slopes(out: jax.Array, x: jax.Array, *, largest: float) -> list[Factors]:
+    return [(jnp.where(_overflows(x, largest), 0, out),)]
 
 
 def safe_log(x: ArrayLike) -> jax.Array:
@@ -32,7 +70,7 @@ def safe_log(x: ArrayLike) -> jax.Array:
       [-103.3, 0.0]
     """
     (x,), result = operands(x=x)
-    return result.cast(_log(x, floor=_log_floor(result.dtype)))
+    return result.cast(log(x, floor=_log_floor(result.dtype)))
 
 
 def _log_floor(dtype: np.dtype) -> float:
@@ -41,12 +79,12 @@ def _log_floor(dtype: np.dtype) -> float:
 
 
 @SafeOp
-def _log(x: jax.Array, *, floor: float) -> jax.Array:
+def log(x: jax.Array, *, floor: float) -> jax.Array:
     singular = not_positive(x)
     return jnp.where(singular, floor, lax.log(jnp.where(singular, 1, x)))
 
 
-@_log.defslopes
+@log.defslopes
 def _log_slopes(out: jax.Array, x: jax.Array, *, floor: float) -> list[Factors]:
     return [_log_slope(x)]
 
@@ -78,13 +116,13 @@ def safe_xlogy(x: ArrayLike, y: ArrayLike) -> jax.Array:
 
 @SafeOp
 def _xlogy(x: jax.Array, y: jax.Array, *, floor: float) -> jax.Array:
-    return x * _log(y, floor=floor)
+    return x * log(y, floor=floor)
 
 
 @_xlogy.defslopes
 def _xlogy_slopes(out: jax.Array, x: jax.Array, y: jax.Array, *, floor: float) -> list[Factors]:
     scale, inverse = _log_slope(y)
-    return [(_log(y, floor=floor),), (x * scale, inverse)]
+    return [(log(y, floor=floor),), (x * scale, inverse)]
 
 
 def safe_power(x: ArrayLike, p: ArrayLike) -> jax.Array:
@@ -122,7 +160,7 @@ def power(x: jax.Array, p: jax.Array) -> jax.Array:
 def _power_slopes(out: jax.Array, x: jax.Array, p: jax.Array) -> list[Factors]:
     # Only a positive, finite base has derivatives along p, mixed ones included.
     smooth = ~not_positive(x) & (x < jnp.inf)
-    by_p = out, _log(jnp.where(smooth, x, 1), floor=0.0)
+    by_p = out, log(jnp.where(smooth, x, 1), floor=0.0)
     p = jnp.where(smooth, p, lax.stop_gradient(p))
 
     # p * x**(p - 1) where p - 1 is exact, and p * x**p / x elsewhere.

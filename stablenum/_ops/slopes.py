@@ -31,9 +31,11 @@ def nan_or_one(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(x), x, 1)
 
 
-def _times(tangent: jax.Array, factor: jax.Array) -> jax.Array:
+def times(tangent: jax.Array, factors: Factors) -> jax.Array:
+    """Multiply by one factor at a time."""
+    first, *rest = factors
     # The negations stop XLA from multiplying two constant factors together first.
-    return -tangent * -factor
+    return functools.reduce(lambda product, factor: -product * -factor, rest, tangent * first)
 
 
 class SafeOp:
@@ -69,7 +71,7 @@ class SafeOp:
         out = self(*primals, **options)
         slopes = self._rule(out, *primals, **options)
         terms = [
-            functools.reduce(_times, rest, tangent * (first * nan_or_one(out)))
+            times(tangent, (first * nan_or_one(out), *rest))
             for tangent, (first, *rest) in zip(tangents, slopes, strict=False)
             if not isinstance(tangent, SymbolicZero)
         ]

@@ -1,21 +1,33 @@
 """Softmax and its relatives, for rows that may have nothing left in them.
 
-No slope here can overflow, so selections alone keep the derivatives safe.
+Inside, whatever is excluded is -inf.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from stablenum._ops.arguments import Axes, Axis, boolean_mask, canonical_axes, drop_axes, operands
-from stablenum._ops.scaling import laid_out_like
+from stablenum._ops.arguments import (
+    Axes,
+    Axis,
+    boolean_mask,
+    canonical_axes,
+    common_shape,
+    drop_axes,
+    operands,
+)
+from stablenum._ops.pooling import keep
+from stablenum._ops.powers import log
+from stablenum._ops.scaling import is_zero, laid_out_like
+from stablenum._ops.shortcut import is_whole, plain_or_careful
+from stablenum._ops.slopes import Factors, SafeOp, nan_or_one, times
 
 _compile = functools.partial(jax.jit, static_argnums=(2, 3))
 
@@ -63,28 +75,48 @@ def safe_log_softmax(x: ArrayLike, axis: Axis = -1, *, where: ArrayLike | None =
 
 
 def safe_logsumexp(
-    x: ArrayLike, axis: Axis = None, *, where: ArrayLike | None = None, keepdims: bool = False
-) -> jax.Array:
-    """Take `log(sum(exp(x)))`, which is the dtype's lowest finite value when nothing is left.
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    where: ArrayLike | None = None,
+    keepdims: bool = False,
+    b: ArrayLike | None = None,
+    return_sign: bool = False,
+) -> Any:
+    """Take `log(sum(b * exp(x)))`, which is the dtype's lowest finite value when nothing is left.
 
-    `jax.nn.logsumexp` is -inf there, with a NaN gradient.
+    `jax.nn.logsumexp` is -inf there, with a NaN gradient. Terms that cancel to 0 leave nothing, too.
 
     Args:
       x: A real array. An entry of -inf is excluded.
       axis: The axis or axes to reduce, or `None` for all.
-      where: A boolean mask of the entries that count, which broadcasts to `x`.
+      where: A boolean mask of the entries that count, which broadcasts to the others.
       keepdims: Whether the reduced axes stay, with length 1.
+      b: Factors of any sign, which broadcast against `x`. A zero excludes its entry, and like that entry
+        gets a zero gradient.
+      return_sign: Whether to take the log of the sum's magnitude, and return its sign too. Without it, a
+        negative sum gives NaN, as in SciPy.
 
     Returns:
-      The log of the sum of the exponentials.
+      The log of the sum, or with `return_sign` that and the sign, which is 0 when nothing is left.
 
     Examples:
       >>> import jax, jax.numpy as jnp, stablenum as sn
       >>> jax.grad(sn.safe_logsumexp)(jnp.full(2, -jnp.inf)).tolist()
       [0.0, 0.0]
+      >>> [float(v) for v in sn.safe_logsumexp(jnp.zeros(2), b=jnp.array([1, -2]), return_sign=True)]
+      [0.0, -1.0]
     """
-    out = _over_rows(_logsumexp, x, axis, where)
-    return drop_axes(out, canonical_axes(axis, out.ndim), keepdims)
+    arrays, result = operands(x=x) if b is None else operands(x=x, b=b)
+    shape = common_shape(*(array.shape for array in arrays))
+    axes, lowest = canonical_axes(axis, len(shape)), float(jnp.finfo(result.dtype).min)
+    mask = boolean_mask(where, shape)
+    if b is None:
+        both = _logsumexp(arrays[0], mask, axes, lowest)
+    else:
+        both = _weighted_logsumexp(tuple(arrays), mask, axes, lowest, signed=bool(return_sign))
+    out, sign = (result.strong.cast(drop_axes(v, axes, keepdims)) for v in both)
+    return (out, sign) if return_sign else out
 
 
 def safe_logaddexp(a: ArrayLike, b: ArrayLike) -> jax.Array:
@@ -112,56 +144,160 @@ def _over_rows(fn: Callable[..., jax.Array], x: ArrayLike, axis: Axis, where: Ar
     return result.strong.cast(fn(x, boolean_mask(where, x.shape), canonical_axes(axis, x.ndim), lowest))
 
 
-class _Rows(NamedTuple):
-    """Logits as a constant maximum and their gaps to it, which are -inf where they are not kept."""
-
-    kept: jax.Array
-    top: jax.Array
-    gaps: jax.Array
+@jax.custom_jvp
+def _exclude(x: jax.Array) -> jax.Array:
+    """Give an entry of -inf a zero gradient, even beside a NaN. The value costs no pass."""
+    return x
 
 
-def _rows(x: jax.Array, mask: jax.Array | None, axes: Axes) -> _Rows:
-    kept = x != -jnp.inf if mask is None else mask & (x != -jnp.inf)
-    x = jnp.where(kept, x, -jnp.inf)
+@_exclude.defjvp
+def _exclude_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    (x,), (dx,) = primals, tangents
+    return _exclude(x), jnp.where(x == -jnp.inf, 0, dx)
+
+
+def masked(x: jax.Array, mask: jax.Array | None) -> jax.Array:
+    """Return logits in which all that is excluded is -inf."""
+    return _exclude(keep(mask, x, -jnp.inf))
+
+
+def peak(x: jax.Array, axes: Axes) -> jax.Array:
+    """Return each row's maximum as a constant, or 0 where that is not finite."""
     top = lax.stop_gradient(x).max(axes, keepdims=True, initial=-jnp.inf)
-    top = jnp.where(jnp.isfinite(top), top, 0)
-    return _Rows(kept, top, x - top)
+    return jnp.where(jnp.isfinite(top), top, 0)
 
 
-def _log_total(rows: _Rows, axes: Axes) -> tuple[jax.Array, jax.Array]:
-    """Return the log of the sum of `exp(gaps)`, which is 0 for an empty row, and which rows are empty."""
+def _log_total(terms: jax.Array, axes: Axes) -> jax.Array:
+    """Return the log of the sum of the `terms` exp(x - peak), or 0 for an empty row."""
     # The maximum's own 1 stays out of the sum, where it would swallow the small terms.
-    ones = (rows.gaps == 0).astype(rows.gaps.dtype)
-    rest = (lax.exp(rows.gaps) - ones).sum(axes, keepdims=True) + (ones.sum(axes, keepdims=True) - 1)
-    empty = rest == -1
-    return lax.log1p(jnp.where(empty, 0, rest)), empty
+    fixed = lax.stop_gradient(terms)
+    # The minimum keeps an infinite term infinite, and spares XLA from storing a floor that two sums share.
+    rest = (terms - jnp.floor(jnp.minimum(fixed, 1))).sum(axes, keepdims=True)
+    rest += jnp.floor(fixed).sum(axes, keepdims=True) - 1
+    return lax.log1p(jnp.where(rest == -1, 0, rest))
 
 
 @_compile
 def _softmax(x: jax.Array, mask: jax.Array | None, axes: Axes, lowest: float) -> jax.Array:
-    rows = _rows(x, mask, axes)
-    terms = lax.exp(rows.gaps)
+    return _probabilities(masked(x, mask), axes)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _probabilities(x: jax.Array, axes: Axes) -> jax.Array:
+    terms = lax.exp(x - peak(x, axes))
     total = terms.sum(axes, keepdims=True)
-    return jnp.where(rows.kept, terms / jnp.where(total == 0, 1, total), 0)
+    return jnp.where(x == -jnp.inf, 0, terms * (1 / jnp.where(total == 0, 1, total)))
+
+
+@_probabilities.defjvp
+def _probabilities_jvp(
+    axes: Axes, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    (x,), (dx,) = primals, tangents
+    p = _probabilities(x, axes)
+    return p, jnp.where(x == -jnp.inf, 0, p * (dx - (p * dx).sum(axes, keepdims=True)))
 
 
 @_compile
 def _log_softmax(x: jax.Array, mask: jax.Array | None, axes: Axes, lowest: float) -> jax.Array:
-    rows = _rows(x, mask, axes)
-    return jnp.where(rows.kept, rows.gaps - _log_total(rows, axes)[0], lowest)
+    x = masked(x, mask)
+    top = peak(x, axes)
+    # With the sign moved, XLA does not store the peaks at full size for both sums to share.
+    log_total = _log_total(lax.exp(x + -top), axes)
+    return jnp.where(x == -jnp.inf, lowest, (x - top) - log_total)
 
 
 @_compile
-def _logsumexp(x: jax.Array, mask: jax.Array | None, axes: Axes, lowest: float) -> jax.Array:
-    rows = _rows(x, mask, axes)
-    log_total, empty = _log_total(rows, axes)
-    return jnp.where(empty, lowest, rows.top + log_total)
+def _logsumexp(
+    x: jax.Array, mask: jax.Array | None, axes: Axes, lowest: float
+) -> tuple[jax.Array, jax.Array]:
+    out = _row_total(masked(x, mask), axes=axes)
+    empty = out == -jnp.inf
+    return jnp.where(empty, lowest, out), jnp.where(empty, 0, nan_or_one(out))
+
+
+@SafeOp
+def _row_total(x: jax.Array, *, axes: Axes) -> jax.Array:
+    top = peak(x, axes)
+    total = lax.exp(x - top).sum(axes, keepdims=True)
+    empty = total == 0
+    log_total = lax.log(jnp.where(empty, 1, total))
+    # Only a small result shows the small terms that the maximum's own 1 has swallowed.
+    trusted = (abs(top + log_total) >= 1) | empty
+    log_total = plain_or_careful(trusted, log_total, lambda: _log_total(lax.exp(x - top), axes))
+    return jnp.where(empty, -jnp.inf, top + log_total)
+
+
+@_row_total.defslopes
+def _row_total_slopes(out: jax.Array, x: jax.Array, *, axes: Axes) -> list[Factors]:
+    return [(_probabilities(x, axes),)]
+
+
+@functools.partial(jax.jit, static_argnames=("axes", "lowest", "signed"))
+def _weighted_logsumexp(
+    pair: tuple[jax.Array, ...], mask: jax.Array | None, axes: Axes, lowest: float, signed: bool
+) -> tuple[jax.Array, jax.Array]:
+    x, b = laid_out_like(*pair), laid_out_like(*pair[::-1])
+    x = keep(~is_zero(b) if mask is None else ~is_zero(b) & mask, x, -jnp.inf)
+    top = peak(x, axes)
+    total, scale = _weighted_total(x, b, top, axes)
+    empty = is_zero(total)
+    sign = lax.stop_gradient(jnp.where(empty, 0, jnp.sign(total)))
+    out = top + (log(total * sign, floor=0.0) - lax.log(lax.stop_gradient(scale)))
+    if not signed:
+        out = out * jnp.where(sign < 0, jnp.nan, jnp.ones_like(out))
+    return jnp.where(empty, lowest, out), sign
+
+
+def _roots(x: jax.Array, top: jax.Array) -> jax.Array:
+    """A large factor can bring back a term whose exponential underflows, but not one whose root does."""
+    return lax.exp((x - top) / 2)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _weighted_total(x: jax.Array, b: jax.Array, top: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
+    """Return `sum(b * exp(x - top)) * scale`, and the power of two `scale` that keeps it in range."""
+    roots, limit = _roots(x, top), 2.0 ** (jnp.finfo(x.dtype).maxexp // 2)
+    total = ((b * roots) * roots).sum(axes, keepdims=True)
+    one = jnp.ones_like(total)
+
+    def careful() -> tuple[jax.Array, jax.Array]:
+        roots, factors = _roots(x, top), keep(x != -jnp.inf, b)
+        size = ((abs(factors) * roots) * roots).sum(axes, keepdims=True)
+        scale = jnp.where(size < 1 / limit, limit, jnp.where(size > limit, 1 / limit, one))
+        return ((factors * (roots * scale)) * roots).sum(axes, keepdims=True), scale
+
+    return plain_or_careful(is_whole(total) & (abs(total) < limit), (total, one), careful)
+
+
+@_weighted_total.defjvp
+def _weighted_total_jvp(axes: Axes, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> Any:
+    (x, b, top), (dx, db, _) = primals, tangents
+    total, scale = _weighted_total(x, b, top, axes)
+    kept, roots = x != -jnp.inf, _roots(x, top)
+    scaled = roots * lax.stop_gradient(scale)
+    change = keep(kept, dx) * ((keep(kept, b) * scaled) * roots) + times(keep(kept, db), (scaled, roots))
+    return (total, scale), (change.sum(axes, keepdims=True), jnp.zeros_like(scale))
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _logaddexp(a: jax.Array, b: jax.Array, lowest: float) -> jax.Array:
-    # The selection gives an excluded operand a zero gradient, even beside a NaN.
-    a, b = (jnp.where(x == -jnp.inf, -jnp.inf, x) for x in (laid_out_like(a, b), laid_out_like(b, a)))
+    return _pair_total(_exclude(laid_out_like(a, b)), _exclude(laid_out_like(b, a)), lowest=lowest)
+
+
+def _lesser_share(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the greater operand, and the ratio of the other's exponential to its own."""
     high, low = jnp.where(a > b, a, b), jnp.where(a > b, b, a)
-    gap = low - jnp.where(jnp.isinf(high), 0, high)
-    return jnp.where((a == -jnp.inf) & (b == -jnp.inf), lowest, high + lax.log1p(lax.exp(gap)))
+    return high, lax.exp(low - jnp.where(jnp.isinf(high), 0, high))
+
+
+@SafeOp
+def _pair_total(a: jax.Array, b: jax.Array, *, lowest: float) -> jax.Array:
+    high, ratio = _lesser_share(a, b)
+    return jnp.where((a == -jnp.inf) & (b == -jnp.inf), lowest, high + lax.log1p(ratio))
+
+
+@_pair_total.defslopes
+def _pair_total_slopes(out: jax.Array, a: jax.Array, b: jax.Array, *, lowest: float) -> list[Factors]:
+    _, ratio = _lesser_share(a, b)
+    return [(jnp.where(a > b, 1, ratio) / (1 + ratio),), (jnp.where(a > b, ratio, 1) / (1 + ratio),)]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
 from stablenum._ops.arguments import operands
-from stablenum._ops.arithmetic import reciprocal, rsqrt, sqrt
+from stablenum._ops.arithmetic import reciprocal, rsqrt
 from stablenum._ops.scaling import exponent, is_zero, two_to
 from stablenum._ops.slopes import Factors, SafeOp
 
@@ -17,6 +19,10 @@ def _one_minus_square(x: jax.Array) -> jax.Array:
     """Return max(1 - x**2, 0). The product keeps the value's digits near 1, the square the slope's near 0."""
     x = jnp.where(abs(x) >= 1, 1, x)
     return jnp.where(abs(x) < 0.5, 1 - x * x, (1 - x) * (1 + x))
+
+
+def _inside(x: jax.Array) -> jax.Array:
+    return jnp.where(abs(x) >= 1, 0, x)
 
 
 def safe_arcsin(x: ArrayLike) -> jax.Array:
@@ -39,8 +45,9 @@ def safe_arcsin(x: ArrayLike) -> jax.Array:
 
 @SafeOp
 def _arcsin(x: jax.Array) -> jax.Array:
+    angle = jnp.where(abs(x) >= 1, jnp.sign(x) * (math.pi / 2), lax.asin(_inside(x)))
     # On JAX 0.10, `lax.asin` flushes the smallest normal numbers to zero.
-    return lax.atan2(x, sqrt(_one_minus_square(x)))
+    return jnp.where(abs(x) < 4 * jnp.finfo(x.dtype).tiny, x, angle)
 
 
 @_arcsin.defslopes
@@ -71,7 +78,7 @@ def safe_arccos(x: ArrayLike) -> jax.Array:
 
 @SafeOp
 def _arccos(x: jax.Array) -> jax.Array:
-    return lax.atan2(sqrt(_one_minus_square(x)), x)
+    return jnp.where(abs(x) >= 1, (1 - jnp.sign(x)) * (math.pi / 2), lax.acos(_inside(x)))
 
 
 @_arccos.defslopes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from stablenum._ops.arguments import (
 from stablenum._ops.arithmetic import reciprocal, rsqrt, sqrt
 from stablenum._ops.moments import Moments, moments
 from stablenum._ops.pooling import Pool, keep
-from stablenum._ops.slopes import Factors, SafeOp
+from stablenum._ops.slopes import nan_or_one, times
 
 
 def safe_var(
@@ -101,24 +102,30 @@ def _masked_spread(
 ) -> jax.Array:
     freedom = Pool(axes).size(x, mask) - jnp.asarray(ddof).astype(x.dtype)
     share = jax.lax.stop_gradient(reciprocal(jnp.maximum(freedom, 0)))
-    return _spread(keep(mask, x), mask, share, axes=axes, root=root)
+    return _spread(keep(mask, x), mask, share, axes, root)
 
 
 def _corrected(m: Moments, share: jax.Array) -> jax.Array:
     return m.var * (m.n * share)
 
 
-@SafeOp
-def _spread(x: jax.Array, mask: jax.Array | None, share: jax.Array, *, axes: Axes, root: bool) -> jax.Array:
-    m = moments(x, mask, Pool(axes))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def _spread(x: jax.Array, mask: jax.Array | None, share: jax.Array, axes: Axes, root: bool) -> jax.Array:
+    return _unscaled(moments(x, mask, Pool(axes)), share, root)
+
+
+def _unscaled(m: Moments, share: jax.Array, root: bool) -> jax.Array:
     var = _corrected(m, share)
     return (sqrt(var) if root else var * m.unit) * m.unit
 
 
-@_spread.defslopes
-def _spread_slopes(
-    out: jax.Array, x: jax.Array, mask: jax.Array | None, share: jax.Array, *, axes: Axes, root: bool
-) -> list[Factors]:
+@_spread.defjvp
+def _spread_jvp(
+    axes: Axes, root: bool, primals: tuple[Any, ...], tangents: tuple[Any, ...]
+) -> tuple[jax.Array, jax.Array]:
+    x, mask, share = primals
     m = moments(x, mask, Pool(axes))
-    half = keep(mask, m.offsets - m.residual) * share
-    return [(half * rsqrt(_corrected(m, share)),) if root else (2 * half, m.unit)]
+    out = _unscaled(m, share, root)
+    half = keep(mask, m.offsets - m.residual) * (share * nan_or_one(out))
+    slope = (half * rsqrt(_corrected(m, share)),) if root else (2 * half, m.unit)
+    return out, times(tangents[0], slope).sum(axes, keepdims=True)

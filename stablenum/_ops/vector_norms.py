@@ -6,10 +6,10 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from stablenum._ops.arguments import Axes
-from stablenum._ops.arithmetic import divide, reciprocal, sqrt
+from stablenum._ops.arithmetic import divide, reciprocal
+from stablenum._ops.lengths import length
 from stablenum._ops.powers import power
 from stablenum._ops.scaling import is_zero
 from stablenum._ops.slopes import Factors, SafeOp, nan_or_one
@@ -21,41 +21,15 @@ def vector_norm(x: jax.Array, order: float, axes: Axes) -> jax.Array:
         # The 2-norm is smooth at a zero element, and that element's modulus is not.
         parts = jnp.stack([x.real, x.imag], -1)
         if order == 2:
-            return _euclidean(parts, axes=(*axes, x.ndim)).squeeze(-1)
-        x = _euclidean(parts, axes=(x.ndim,)).squeeze(-1)
+            return length(parts, (*axes, x.ndim)).norm.squeeze(-1)
+        x = length(parts, (x.ndim,)).norm.squeeze(-1)
     if order == 2 or x.size == 0:
-        return _euclidean(x, axes=axes)
+        return length(x, axes).norm
     if order in (0, 1):
         return _total(x, axes=axes, order=order)
     if math.isinf(order):
         return _extreme(x, axes=axes, largest=order > 0)
     return _general(x, axes=axes, order=order)
-
-
-def _scales(x: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
-    """Return a factor that brings the squares of `x` into range, and one that brings its norm into range.
-
-    The plain sum of squares tells which are needed, and is faster than a maximum.
-    """
-    shift = jnp.finfo(x.dtype).maxexp * 3 // 8
-    plain = jnp.square(lax.stop_gradient(x)).sum(axes, keepdims=True)
-    half = jnp.where(plain < 2.0 ** (-1.5 * shift), 2.0**shift, jnp.ones_like(plain))
-    half = jnp.where(jnp.isinf(plain), 2.0**-shift, half)
-    return half * half, jnp.minimum(half, 1)
-
-
-@SafeOp
-def _euclidean(x: jax.Array, *, axes: Axes, shrunk: bool = False) -> jax.Array:
-    scale, shrink = _scales(x, axes)
-    x = lax.optimization_barrier(x)  # Beside a constant `x`, XLA would square the scale first.
-    return sqrt(jnp.square(x * scale).sum(axes, keepdims=True)) * ((shrink if shrunk else 1) / scale)
-
-
-@_euclidean.defslopes
-def _euclidean_slopes(out: jax.Array, x: jax.Array, *, axes: Axes, shrunk: bool = False) -> list[Factors]:
-    _, shrink = _scales(x, axes)
-    direction = (x * shrink) * reciprocal(_euclidean(x, axes=axes, shrunk=True))
-    return [(direction, shrink) if shrunk else (direction,)]
 
 
 @SafeOp

@@ -167,3 +167,39 @@ def test_float16_statistics_stay_finite_when_casts_are_elided():
     _, stats = eliding_jit(lambda x: sn.batch_norm(x, old, momentum=0.0))(x)
     np.testing.assert_array_equal(np.array(stats)[:, 2:], np.array(old)[:, 2:])
     assert_matches(stats.var[:2], x[:, :2].var(0), 1e-3)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_every_derivative_of_the_rule_is_that_of_the_plain_formula(masked):
+    """The output and both statistics, along the input, the scale, the bias and epsilon, to second order."""
+    mask = np.arange(6)[:, None] < np.array([6, 5, 3, 2]) if masked else None
+    point, direction = (
+        (normal(6, 4, seed=i), normal(4, seed=i + 1), normal(4, seed=i + 2), np.float32(0.3)) for i in (0, 3)
+    )
+
+    def ours(x, scale, bias, epsilon):
+        y, stats = sn.batch_norm(x, OLD, scale=scale, bias=bias, epsilon=epsilon, mask=mask, momentum=0.0)
+        return y, *stats
+
+    def plain(x, scale, bias, epsilon):
+        mean, var = x.mean(0, where=mask), x.var(0, where=mask)
+        y = (x - mean) / jnp.sqrt(var + epsilon) * scale + bias
+        return jnp.where(mask, y, 0) if masked else y, mean, var
+
+    def derivatives(fn):
+        gradient = jax.grad(lambda at: sum(jnp.sin(v).sum() for v in fn(*at)))
+        return jax.jvp(fn, point, direction), jax.jvp(gradient, (point,), (direction,))
+
+    assert_matches(*(quick_jit(functools.partial(derivatives, fn))() for fn in (ours, plain)), 1e-4)
+
+
+def test_one_rule_covers_the_whole_normalization():
+    def outermost_rules(jaxpr):
+        for eqn in jaxpr.eqns:
+            if eqn.primitive.name == "custom_jvp_call":
+                yield [v.aval.shape for v in eqn.outvars]
+            elif "jaxpr" in eqn.params:
+                yield from outermost_rules(eqn.params["jaxpr"])
+
+    traced = jax.make_jaxpr(lambda x: sn.batch_norm(x, OLD))(normal(8, 4))
+    assert list(outermost_rules(traced)) == [[(8, 4), (1, 4), (1, 4)]]

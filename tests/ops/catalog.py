@@ -12,6 +12,7 @@ import stablenum as sn
 
 SHAPE = (4, 3)
 COLUMNS = np.array([True, True, False])
+SEGMENTS = 3
 
 
 class Case(NamedTuple):
@@ -40,9 +41,39 @@ def plain_batch_norm(x, y):
     return (x - x.mean(0)) / x.std(0) * y.max(0)
 
 
+def segmented(name, plain):
+    """The rows alternate between the first and the last segment, and the middle one is empty."""
+
+    def ids(x):
+        return jnp.arange(x.shape[0]) % 2 * 2
+
+    def dense(x, y):
+        return plain(jnp.broadcast_to(x, (SEGMENTS, *x.shape)), ids(x)[:, None] == np.c_[:SEGMENTS][:, None])
+
+    return Case(name, lambda x, y: getattr(sn, name)(x, ids(x), SEGMENTS), dense)
+
+
+def plain_mean(x, member):
+    return jnp.where(member, x, 0).sum(1) / jnp.maximum(member.sum(1), 1)
+
+
+def plain_max(x, member):
+    return jnp.where(member.any(1), x.max(1, where=member, initial=-1), 0)
+
+
+def plain_softmax(x, member):
+    terms = jnp.where(member, jnp.exp(x), 0)
+    return (terms / jnp.where(member, terms.sum(1, keepdims=True), 1)).sum(0)
+
+
+def plain_divergence(p, q):
+    return (jax.nn.softmax(p) * (jax.nn.log_softmax(p) - jax.nn.log_softmax(q))).sum(-1)
+
+
 CASES = (
     unary("safe_sqrt", jnp.sqrt),
     unary("safe_rsqrt", jax.lax.rsqrt),
+    unary("safe_exp", jnp.exp),
     unary("safe_log", jnp.log),
     unary("safe_arcsin", jnp.arcsin),
     unary("safe_arccos", jnp.arccos),
@@ -56,6 +87,7 @@ CASES = (
     unary("safe_norm", jnp.linalg.norm, axis=0),
     unary("safe_normalize", unit),
     binary("safe_cosine_similarity", lambda a, b: (unit(a) * unit(b)).sum(-1)),
+    binary("safe_angle", lambda a, b: jnp.arccos((unit(a) * unit(b)).sum(-1))),
     binary("safe_cdist", lambda a, b: jnp.linalg.norm(a[:, None] - b, axis=-1)),
     unary("safe_mean", jnp.mean, where=COLUMNS),
     Case("safe_mean", lambda x, w: sn.safe_mean(x, 0, weights=w), lambda x, w: jnp.average(x, 0, w)),
@@ -64,6 +96,16 @@ CASES = (
     unary("safe_softmax", jax.nn.softmax, where=COLUMNS),
     unary("safe_log_softmax", jax.nn.log_softmax, axis=0),
     unary("safe_logsumexp", jax.nn.logsumexp),
+    Case(
+        "safe_logsumexp",
+        lambda x, b: sn.safe_logsumexp(x, 0, b=abs(b)),
+        lambda x, b: jax.nn.logsumexp(x, 0, b),
+    ),
+    binary("safe_kl_divergence", plain_divergence),
+    segmented("safe_segment_mean", plain_mean),
+    segmented("safe_segment_max", plain_max),
+    segmented("safe_segment_min", lambda x, member: -plain_max(-x, member)),
+    segmented("safe_segment_softmax", plain_softmax),
     Case("batch_norm", safe_batch_norm, plain_batch_norm),
 )
 

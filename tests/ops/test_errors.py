@@ -9,6 +9,7 @@ import pytest
 import stablenum as sn
 
 STATS = sn.init_batch_stats(3)
+IDS = jnp.arange(2)
 
 MISTAKES = [
     (lambda x: sn.safe_sqrt([1.0]), TypeError, "`x` must be an array or a scalar, got a list"),
@@ -54,6 +55,17 @@ MISTAKES = [
         "`dtype` must be a float dtype that can hold a NaN, got int8",
     ),
     (lambda x: sn.safe_cast(x, jnp.float4_e2m1fn), ValueError, "can hold a NaN, got float4_e2m1fn"),
+    (lambda x: sn.safe_logsumexp(x, b=x.T), AssertionError, "`b` must broadcast to shape (2, 3)"),
+    (lambda x: sn.safe_kl_divergence(x, x.T), AssertionError, "`q_logits` must broadcast to shape (2, 3)"),
+    (lambda x: sn.safe_segment_mean(x, x[:, 0], 2), AssertionError, "`segment_ids` must hold integers"),
+    (lambda x: sn.safe_segment_max(x, IDS[:1], 2), AssertionError, "`segment_ids` must have shape (2,)"),
+    (lambda x: sn.safe_segment_min(x[0, 0], IDS, 2), AssertionError, "`data` must have one row for each"),
+    (lambda x: sn.safe_segment_softmax(x, IDS, -1), ValueError, "`num_segments` must be 0 or more, got -1"),
+    (
+        lambda x: sn.safe_segment_mean(x, IDS, x.argmax()),
+        TypeError,
+        "`num_segments` must be a static integer",
+    ),
     (lambda x: sn.init_batch_stats(-1), ValueError, "`features` must be a non-negative integer"),
     (
         lambda x: sn.batch_norm(x, STATS, axis=0),

@@ -59,15 +59,18 @@ def test_the_norm_and_the_direction_of_a_constant_zero_row():
 
 @each_case
 def test_subnormals_that_are_kept_give_finite_results(case):
-    """Either they count as zero, or the result is the true one, which float64 gives."""
+    """Either they count as zero, or the result is the true one, which float64 gives.
+
+    The program is the one for a GPU, so the last point also compares its careful formulas with a CPU's plain ones.
+    """
     x, y = ordinary()
     small_x, small_y = x * np.float32(SUBNORMAL), y * np.float32(SUBNORMAL)
     run = functools.partial(flat, case.safe)
     compiled = quick_jit(run)
-    points = [(small_x, small_y), (small_x, y), (x, small_y)]
+    points = [(small_x, small_y), (small_x, y), (x, small_y), (x, y)]
     for point, got in zip(points, without_flushing(run, points), strict=True):
         flushed = compiled(*(np.where(v < TINY, 0, v) for v in point))
-        right = np.isclose(got, flushed, rtol=1e-4, atol=TINY)
+        right = np.isclose(got, flushed, rtol=1e-3, atol=TINY)
         if not right.all():
             with jax.enable_x64(True):
                 right |= np.isclose(got, compiled(*np.float64(point)), rtol=1e-2, atol=TINY)

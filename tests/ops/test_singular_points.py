@@ -20,6 +20,13 @@ EDGE = math.atanh(1 - 2.0**-24)
 POINTS = {
     "safe_sqrt": [((0,), 0, (0,)), ((-INF,), 0, (0,)), ((INF,), INF, (0,))],
     "safe_rsqrt": [((0,), 0, (0,)), ((-1,), 0, (0,)), ((INF,), 0, (0,)), ((TINY,), 2.0**63, (None,))],
+    "safe_exp": [
+        ((88.72283,), math.exp(np.float32(88.72283)), (math.exp(np.float32(88.72283)),)),
+        ((88.72284,), LARGEST, (0,)),
+        ((LARGEST,), LARGEST, (0,)),
+        ((INF,), INF, (None,)),
+        ((-INF,), 0, (0,)),
+    ],
     "safe_log": [((0,), FLOOR, (0,)), ((-1,), FLOOR, (0,)), ((INF,), INF, (0,))],
     "safe_arcsin": [((1,), math.pi / 2, (0,)), ((-INF,), -math.pi / 2, (0,))],
     "safe_arccos": [((1,), 0, (0,)), ((-1.5,), math.pi, (0,))],
@@ -112,6 +119,27 @@ def test_complex_division_at_both_ends_of_the_range():
     assert_matches(
         [by_x[2:], by_y[2:]], [np.array([1 / (3 - 1j), 0]), np.array([-(1 + 2j) / (3 - 1j) ** 2, 0])]
     )
+
+
+def test_complex_roots_at_zero_on_the_cut_and_at_both_ends_of_the_range():
+    x = np.array([0, -4, 3 - 4j, 3e38 + 3e38j, -3e38 + 1j, 2e-38 - 3e-38j, complex(NAN, 0)], np.complex64)
+    run = jax.jit(functools.partial(pull_back, sn.safe_sqrt))
+    out, (gradient,) = run(1, x)
+    want = np.sqrt(x.astype(complex))
+    np.testing.assert_allclose(out, want, rtol=5e-7)
+    np.testing.assert_allclose(gradient[:-1], np.append(0, 0.5 / want[1:-1]), rtol=1e-6)
+    assert np.isnan(gradient[-1])
+    np.testing.assert_array_equal(run(0, x)[1][0][:-1], 0)
+    second = jax.grad(jax.grad(sn.safe_sqrt, holomorphic=True), holomorphic=True)
+    assert_matches(quick_jit(jax.vmap(second))(x[:3]), np.append(0, -0.25 / want[1:3] ** 3))
+
+
+@pytest.mark.parametrize(("dtype", "fits"), [("float16", 11.086), ("bfloat16", 88.5)])
+def test_exp_saturates_in_the_dtype_of_its_result(dtype, fits):
+    x = jnp.array([fits, fits * 1.006], dtype)
+    out, (gradient,) = quick_jit(functools.partial(pull_back, sn.safe_exp, 1))(x)
+    want = math.exp(float(x[0]))
+    np.testing.assert_allclose(np.float64([out, gradient]), [[want, jnp.finfo(dtype).max], [want, 0]], 4e-3)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"])
