@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
@@ -94,7 +93,7 @@ def _masked_weighted_mean(
 
 
 class _Weighted(NamedTuple):
-    """A weighted mean, and its total weight as `weight * 2**power`."""
+    """A weighted mean, and its total weight as `weight * 2**power`. The power is a whole float."""
 
     mean: jax.Array
     weight: jax.Array
@@ -106,7 +105,7 @@ def _weighted_mean(x: jax.Array, weights: jax.Array, axes: Axes) -> _Weighted:
     total = (x * weights).sum(axes, keepdims=True)
     weight = laid_out_like(_total_weight(x, weights, axes), total)
     power = exponent(weight)
-    plain = _Weighted(divide(total, weight), weight * two_to(-power), power)
+    plain = _Weighted(divide(total, weight), weight * two_to(-power), power.astype(x.dtype))
     return plain_or_careful(
         is_whole(total) & is_whole(weight), plain, lambda: _careful_weighted_mean(x, weights, axes)
     )
@@ -128,7 +127,7 @@ def _careful_weighted_mean(x: jax.Array, weights: jax.Array, axes: Axes) -> _Wei
     total = (products * two_to(exponents - top)).sum(axes, keepdims=True)
     weight = _total_weight(x, weights * two_to(-power), axes)
     first, second = halves(top - power)
-    return _Weighted(divide(total, weight) * first * second, weight, power)
+    return _Weighted(divide(total, weight) * first * second, weight, power.astype(x.dtype))
 
 
 @functools.partial(_weighted_mean.defjvp, symbolic_zeros=True)
@@ -136,7 +135,8 @@ def _weighted_mean_jvp(
     axes: Axes, primals: tuple[jax.Array, jax.Array], tangents: tuple[Any, Any]
 ) -> tuple[_Weighted, _Weighted]:
     (x, weights), (dx, dw) = primals, tangents
-    mean, weight, power = out = _weighted_mean(x, weights, axes)
+    out = _weighted_mean(x, weights, axes)
+    mean, weight, power = out.mean, out.weight, out.power.astype(f"int{8 * x.dtype.itemsize}")
     x, weights = laid_out_like(x, weights), laid_out_like(weights, x)
     # A zero weight keeps its true derivatives, unless something that is not finite would reach them.
     counted = ~is_zero(weights) | (jnp.isfinite(x) & jnp.isfinite(mean))
@@ -152,4 +152,4 @@ def _weighted_mean_jvp(
         terms.append(times(dw, (first, deviation * inverse, second)))
         weight_change = (dw * shrink).sum(axes, keepdims=True)
     change = functools.reduce(jnp.add, terms).sum(axes, keepdims=True)
-    return out, _Weighted(change, weight_change, np.zeros(power.shape, jax.dtypes.float0))
+    return out, _Weighted(change, weight_change, jnp.zeros_like(out.power))

@@ -167,14 +167,27 @@ def peak(x: jax.Array, axes: Axes) -> jax.Array:
     return jnp.where(jnp.isfinite(top), top, 0)
 
 
-def _log_total(terms: jax.Array, axes: Axes) -> jax.Array:
-    """Return the log of the sum of the `terms` exp(x - peak), or 0 for an empty row."""
-    # The maximum's own 1 stays out of the sum, where it would swallow the small terms.
-    fixed = lax.stop_gradient(terms)
-    # The minimum keeps an infinite term infinite, and spares XLA from storing a floor that two sums share.
-    rest = (terms - jnp.floor(jnp.minimum(fixed, 1))).sum(axes, keepdims=True)
-    rest += jnp.floor(fixed).sum(axes, keepdims=True) - 1
-    return lax.log1p(jnp.where(rest == -1, 0, rest))
+@SafeOp
+def _log_total(x: jax.Array, top: jax.Array, offset: jax.Array, *, axes: Axes) -> jax.Array:
+    """Return `offset + log(sum(exp(x - top)))`, which is -inf for an empty row."""
+    # With the sign moved, XLA fuses the difference with the sum, and does not store it for others to share.
+    total = lax.exp(x + -top).sum(axes, keepdims=True)
+    empty = total == 0
+    plain = jnp.where(empty, -jnp.inf, offset + lax.log(jnp.where(empty, 1, total)))
+    # A maximum that stands alone swallows the small terms, which shows only in a small result.
+    swallowed = (total < 1.9) & (abs(plain) < 1)
+
+    def careful() -> jax.Array:
+        terms = lax.exp(x - top)
+        others = (terms - jnp.floor(terms)).sum(axes, keepdims=True)
+        return jnp.where(swallowed, offset + lax.log1p(others), plain)
+
+    return plain_or_careful(~swallowed, plain, careful)
+
+
+@_log_total.defslopes
+def _log_total_slopes(out: jax.Array, x: jax.Array, top: jax.Array, offset: jax.Array, *, axes: Axes) -> list[Factors]:
+    return [(_probabilities(x, axes),)]
 
 
 @_compile
@@ -184,7 +197,7 @@ def _softmax(x: jax.Array, mask: jax.Array | None, axes: Axes, lowest: float) ->
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _probabilities(x: jax.Array, axes: Axes) -> jax.Array:
-    terms = lax.exp(x - peak(x, axes))
+    terms = lax.exp(x + -peak(x, axes))  # Spelled as in `_log_total`, whose slope this is.
     total = terms.sum(axes, keepdims=True)
     return jnp.where(x == -jnp.inf, 0, terms * (1 / jnp.where(total == 0, 1, total)))
 
@@ -202,8 +215,7 @@ def _probabilities_jvp(
 def _log_softmax(x: jax.Array, mask: jax.Array | None, axes: Axes, lowest: float) -> jax.Array:
     x = masked(x, mask)
     top = peak(x, axes)
-    # With the sign moved, XLA does not store the peaks at full size for both sums to share.
-    log_total = _log_total(lax.exp(x + -top), axes)
+    log_total = _log_total(x, top, jnp.zeros_like(top), axes=axes)
     return jnp.where(x == -jnp.inf, lowest, (x - top) - log_total)
 
 
@@ -211,26 +223,11 @@ def _log_softmax(x: jax.Array, mask: jax.Array | None, axes: Axes, lowest: float
 def _logsumexp(
     x: jax.Array, mask: jax.Array | None, axes: Axes, lowest: float
 ) -> tuple[jax.Array, jax.Array]:
-    out = _row_total(masked(x, mask), axes=axes)
+    x = masked(x, mask)
+    top = peak(x, axes)
+    out = _log_total(x, top, top, axes=axes)
     empty = out == -jnp.inf
     return jnp.where(empty, lowest, out), jnp.where(empty, 0, nan_or_one(out))
-
-
-@SafeOp
-def _row_total(x: jax.Array, *, axes: Axes) -> jax.Array:
-    top = peak(x, axes)
-    total = lax.exp(x - top).sum(axes, keepdims=True)
-    empty = total == 0
-    log_total = lax.log(jnp.where(empty, 1, total))
-    # Only a small result shows the small terms that the maximum's own 1 has swallowed.
-    trusted = (abs(top + log_total) >= 1) | empty
-    log_total = plain_or_careful(trusted, log_total, lambda: _log_total(lax.exp(x - top), axes))
-    return jnp.where(empty, -jnp.inf, top + log_total)
-
-
-@_row_total.defslopes
-def _row_total_slopes(out: jax.Array, x: jax.Array, *, axes: Axes) -> list[Factors]:
-    return [(_probabilities(x, axes),)]
 
 
 @functools.partial(jax.jit, static_argnames=("axes", "lowest", "signed"))

@@ -47,8 +47,10 @@ def test_constants_give_what_arguments_give(case):
 
     for got, expected in zip(quick_jit(closed_over)(*zip(*points, strict=True)), want, strict=True):
         finite = np.isfinite(expected)
+        # The gradients of these two cancel, which leaves rounding error.
+        noise = 1e-6 if case.name in ("safe_kl_divergence", "batch_norm") else 64 * TINY
         for each in got:
-            np.testing.assert_allclose(each[finite], expected[finite], rtol=1e-3, atol=64 * TINY)
+            np.testing.assert_allclose(np.asarray(each)[finite], np.asarray(expected)[finite], 1e-3, noise)
 
 
 def test_the_norm_and_the_direction_of_a_constant_zero_row():
