@@ -3,10 +3,9 @@
 import importlib as _importlib
 import types as _types
 
-from stablenum._checker.dump import Dump, DumpError, load_dump
-from stablenum._checker.guard import Guard, diagnose, guard
-from stablenum._checker.report import NonFiniteError, Origin, Report
-from stablenum._checker.status import Status, checked
+from stablenum._dump.dump import Dump, DumpError, load_dump
+from stablenum._guard.checked import Status, checked
+from stablenum._guard.guard import Guard, diagnose, guard
 from stablenum._marks import watch
 from stablenum._normalization import BatchStats, batch_norm, init_batch_stats
 from stablenum._ops import (
@@ -43,6 +42,7 @@ from stablenum._ops import (
 from stablenum._optax.clipping import safe_clip_by_global_norm
 from stablenum._optax.health import HealthState, health, record_health
 from stablenum._optax.skipping import SkipNonfiniteState, ZeroNonfiniteState, skip_nonfinite, zero_nonfinite
+from stablenum._report.report import NonFiniteError, Origin, Report
 from stablenum._stabilize import stabilize
 
 __version__ = "0.1.0"

@@ -1,11 +1,18 @@
-"""All that differs between the supported JAX versions, found by feature and not by number."""
+"""All that differs between the supported JAX versions, and every private name and error text of a library.
+
+An upgrade could change any of these with no error, so `tests/test_compat.py` tries each.
+"""
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core
+
+# JAX's programs.
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
@@ -26,6 +33,112 @@ def plain_jaxpr(traced: jax.stages.Traced) -> Any:
     return traced.lojax.jaxpr if traced.jaxpr.is_high else traced.jaxpr
 
 
+def captured_tracers(traced: jax.stages.Traced) -> list[jax.Array]:
+    """Returns what the function closed over in an outer trace. The jaxpr takes that as its first operands."""
+    return list(traced._consts)
+
+
+def jit_params(traced: jax.stages.Traced) -> dict[str, Any]:
+    """Returns the parameters that a `jit` equation would have: shardings, layouts, donation and options."""
+    return traced._params
+
+
 def pruned_equation(arguments: tuple[Any, ...]) -> core.JaxprEqn:
     """Finds the equation among the arguments of a dead-code rule, of which JAX 0.12 has one more."""
     return next(x for x in arguments if isinstance(x, core.JaxprEqn))
+
+
+def name_stack(eqn: core.JaxprEqn) -> list[tuple[str, bool]]:
+    """Returns the names around an equation, outermost first, and for each whether it is a transformation."""
+    return [(entry.name, type(entry).__name__ == "Transform") for entry in eqn.source_info.name_stack.stack]
+
+
+# Frames on a traceback.
+
+REMAT_SCOPE, RECOMPUTED_SCOPE = "checkpoint", "rematted_computation"
+PMAP_AXIS = "pmap_axis"
+# Modules whose functions only lead on to a primitive, and so tell the reader of a report nothing.
+PLUMBING = (
+    "jax._src.lax.lax",
+    "jax._src.numpy.array_methods",
+    "jax._src.numpy.ufunc_api",
+    "jax._src.numpy.util",
+)
+
+
+def is_tracing_module(module: str) -> bool:
+    """Tells whether a module of JAX or Flax only traces, transforms or dispatches."""
+    parts = module.split(".")
+    if parts[:2] == ["jax", "_src"]:
+        in_core = len(parts) == 3 and parts[2] != "random"
+        return in_core or parts[2] == "interpreters" or "control_flow" in parts
+    return module.startswith(("flax.core", "flax.linen.module")) or (
+        parts[0] == "flax" and "transforms" in parts
+    )
+
+
+def passes_constants_on(module: str, function: str) -> bool:
+    """Tells whether a function of JAX takes its constants from its caller."""
+    return module.startswith(("jax._src.lax", "jax._src.numpy")) or "_scatter_" in function
+
+
+def calls_derivative_rule(module: str | None, function: str) -> bool:
+    return module in ("jax._src.interpreters.ad", "jax._src.custom_derivatives") and function.startswith(
+        ("process_", "_flatten_jvp", "_flatten_fwd", "standard_jvp")
+    )
+
+
+def calls_builtin_rule(function: str) -> bool:
+    """Tells the callers of JAX's own formulas among those of `calls_derivative_rule`."""
+    return function.startswith("standard_jvp")
+
+
+def is_custom_vjp_frame(function: str) -> bool:
+    return "custom_vjp" in function
+
+
+def is_equinox_check(module: str | None) -> bool:
+    return module == "equinox._errors"
+
+
+# Steps.
+
+_JITTED = type(jax.jit(abs))
+
+
+def is_jit(step: object) -> bool:
+    return isinstance(step, _JITTED)
+
+
+def static_arguments(step: object) -> tuple[Sequence[int], Sequence[str]]:
+    """Returns the `static_argnums` and `static_argnames` of a `jax.jit` or an `nnx.jit`."""
+    jitted: Any = getattr(step, "jitted_fn", step)
+    state = jitted.__getstate__() if is_jit(jitted) else {}
+    return state.get("static_argnums", ()), state.get("static_argnames", ())
+
+
+def is_filter_jit(step: object) -> bool:
+    return type(step).__module__ == "equinox._jit"
+
+
+def cached_partial_parts(step: object) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
+    """Returns the function and the arguments that an `nnx.cached_partial` holds."""
+    if not (inspect.isfunction(step) and step.__code__.co_qualname.lstrip("_").startswith("cached_partial.")):
+        return None
+    held = inspect.getclosurevars(step).nonlocals
+    return held["f"], held["cached_args"]
+
+
+# Errors.
+
+
+def wants_chexify(error: BaseException) -> bool:
+    return "Value assertions can only be called" in str(error)
+
+
+def is_closed_over_nnx_change(error: BaseException) -> bool:
+    return "trace level" in str(error)
+
+
+def is_out_of_memory(error_text: str) -> bool:
+    return "MemoryError" in error_text or "RESOURCE_EXHAUSTED" in error_text

@@ -3,77 +3,135 @@
 from __future__ import annotations
 
 import collections
+import enum
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
-from stablenum._mesh import is_on_host, varying_axes
-
-FINITE, INFINITE, NAN = 0, 1, 2
+from stablenum._mesh import is_on_one_cpu, on_device, varying_axes
 
 # Below this size a kernel's launch costs more than its work, so like arrays share one.
 _SMALL = 1 << 15
 
 
-def widen(x: Any) -> jax.Array:
-    """Returns `x` in float32 if it is narrower. Float8 supports few operations and no promotion."""
-    x = jnp.asarray(x)
-    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+class Severity(enum.IntEnum):
+    """The worst element of an array."""
+
+    FINITE = 0
+    INFINITE = 1
+    NAN = 2
 
 
-def grade(x: Any) -> jax.Array:
-    """Returns the worst of FINITE, INFINITE and NAN among the elements of `x`."""
+def widen(x: ArrayLike) -> jax.Array:
+    """Returns `x` in device memory, and in float32 if it is narrower. Float8 supports few operations."""
+    x = on_device(jnp.asarray(x))
+    if x.dtype.itemsize >= 4:
+        return x
+    wide = x.astype(jnp.float32)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return wide
+    # XLA:GPU drops a narrowing cast that a widening one follows, and the overflow with it.
+    edge, beyond = _overflow(x.dtype)
+    return jnp.where(abs(wide) >= edge, jnp.sign(wide) * beyond, wide)
+
+
+@functools.cache
+def _overflow(dtype: np.dtype) -> tuple[np.float32, np.float32]:
+    """Returns the least float32 that overflows a narrower dtype, and what it becomes there."""
+    info = jnp.finfo(dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        edge = np.float32(float(info.max) + 2.0 ** (info.maxexp - info.nmant - 2))
+        if np.isfinite(edge.astype(dtype)):  # The tie rounds down.
+            edge = np.nextafter(edge, np.float32(np.inf))
+        return edge, edge.astype(dtype).astype(np.float32)
+
+
+def severity(x: ArrayLike) -> jax.Array:
     x = widen(x)
-    return jnp.max(jnp.where(jnp.isnan(x), NAN, jnp.isinf(x).astype(jnp.int8)), initial=FINITE)
+    each = jnp.where(jnp.isnan(x), np.int8(Severity.NAN), jnp.isinf(x).astype(jnp.int8))
+    return jnp.max(each, initial=np.int8(Severity.FINITE))
 
 
-def grades(arrays: Sequence[Any]) -> jax.Array:
-    return jnp.stack([grade(x) for x in arrays]) if arrays else jnp.zeros(0, jnp.int8)
+def severities(arrays: Sequence[ArrayLike]) -> jax.Array:
+    return jnp.stack([severity(x) for x in arrays]) if arrays else jnp.zeros(0, jnp.int8)
 
 
-_compiled_grade = jax.jit(grade)
+_compiled_severity = jax.jit(severity)
 
 
-def read_grades(arrays: Sequence[Any]) -> list[int]:
-    """Grades concrete arrays one at a time, so that each shape is compiled once for all its arrays."""
-    found = [_host_grade(np.asarray(x)) if is_on_host(x) else _compiled_grade(x) for x in arrays]
-    return [int(x) for x in jax.device_get(found)]
+def read_severities(arrays: Sequence[ArrayLike]) -> list[Severity]:
+    """Looks at concrete arrays one at a time, so that each shape is compiled once for all its arrays."""
+    found = [
+        _compiled_severity(x) if isinstance(x, jax.Array) and not is_on_one_cpu(x) else host_severity(x)
+        for x in arrays
+    ]
+    return [Severity(int(x)) for x in jax.device_get(found)]
 
 
-def _host_grade(x: np.ndarray) -> int:
+def host_severity(x: ArrayLike) -> Severity:
     """NumPy reads an array that is already in host memory with no copy, and compiles nothing."""
-    return FINITE if np.isfinite(x).all() else NAN if np.isnan(x).any() else INFINITE
+    x = np.asarray(x)
+    with np.errstate(invalid="ignore"):
+        if np.isfinite(x).all():
+            return Severity.FINITE
+        return Severity.NAN if np.isnan(x).any() else Severity.INFINITE
 
 
-def surely_finite(arrays: Sequence[Any]) -> jax.Array:
+def _like_arrays(arrays: Sequence[jax.Array]) -> list[list[int]]:
+    """Groups the positions of small arrays of one type. Each large array is a group of its own."""
+    groups = collections.defaultdict(list)
+    for i, x in enumerate(arrays):
+        aval = jax.typeof(x)
+        groups[(aval.shape, aval.dtype, aval.sharding) if x.size <= _SMALL else i].append(i)
+    return list(groups.values())
+
+
+def surely_finite(arrays: Sequence[ArrayLike]) -> jax.Array:
     """Returns True only if all elements are finite. False calls for an exact look.
 
     A sum is not finite if any term is not, and XLA sums several times faster than it reduces a
     predicate. Huge finite terms can overflow the sum, which is why False proves nothing.
     """
-    groups = collections.defaultdict(list)
-    for i, x in enumerate(lax.stop_gradient(widen(x)) for x in arrays):
-        aval = jax.typeof(x)
-        groups[(aval.shape, aval.dtype, aval.sharding) if x.size <= _SMALL else i].append(x)
+    wide = [lax.stop_gradient(widen(x)) for x in arrays]
     sums = collections.defaultdict(list)
-    for group in groups.values():
-        total = functools.reduce(lax.add, group)
+    for group in _like_arrays(wide):
+        total = functools.reduce(lax.add, [wide[i] for i in group])
         sums[total.dtype].append(total.sum())
     finite = [jnp.isfinite(functools.reduce(lax.add, terms)) for terms in sums.values()]
     return functools.reduce(jnp.logical_and, finite, jnp.array(True))
 
 
-def count_nonfinite(x: Any) -> jax.Array:
+def sums_of_squares(arrays: Sequence[ArrayLike]) -> jax.Array:
+    """Returns one sum for each array, as fast as a plain sum.
+
+    It is NaN exactly if the array holds a NaN. An infinite one calls for an exact look.
+    """
+    wide = [widen(x) for x in arrays]
+    wide = [jnp.stack([x.real, x.imag]) if jnp.iscomplexobj(x) else x for x in wide]
+    groups, parts = _like_arrays(wide), []
+    for group in groups:
+        if len(group) == 1:
+            parts.append(jnp.sum(wide[group[0]] * wide[group[0]])[None])
+        else:
+            rows = jnp.stack([wide[i] for i in group])
+            parts.append(jnp.sum(rows * rows, tuple(range(1, rows.ndim))))
+    if not parts:
+        return jnp.zeros(0, jnp.float32)
+    dtype = np.result_type(*(part.dtype for part in parts))
+    return jnp.concatenate([part.astype(dtype) for part in parts])[np.argsort(np.concatenate(groups))]
+
+
+def count_nonfinite(x: ArrayLike) -> jax.Array:
     """Counts in int32, over all shards of a manual mesh axis along which `x` is known to vary."""
     count = jnp.sum(~jnp.isfinite(widen(x)), dtype=jnp.int32)
     axes = tuple(varying_axes(count))
     return lax.psum(count, axes) if axes else count
 
 
-def saturating_add(a: Any, b: Any) -> jax.Array:
+def saturating_add(a: jax.Array, b: jax.Array) -> jax.Array:
     return a + jnp.minimum(b, jnp.iinfo(jnp.int32).max - a)

@@ -54,6 +54,12 @@ def spread_like(x: Any, like: Any, dims: tuple[int, ...] | None = None) -> jax.A
     return lax.broadcast_in_dim(x, want.shape, dims, out_sharding=want.sharding)
 
 
-def is_on_host(x: Any) -> bool:
-    """Tells whether `x` is a live JAX array on one CPU device."""
-    return isinstance(x, jax.Array) and not x.is_deleted() and [d.platform for d in x.devices()] == ["cpu"]
+def on_device(x: jax.Array) -> jax.Array:
+    """Returns `x` where it can be computed with, which an array that was offloaded to the host is not."""
+    space = jax.memory.Space
+    return jax.device_put(x, space.Device) if jax.typeof(x).memory_space == space.Host else x
+
+
+def is_on_one_cpu(x: jax.Array) -> bool:
+    devices = x.sharding.device_set
+    return len(devices) == 1 and next(iter(devices)).platform == "cpu"

@@ -8,10 +8,10 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
-
-import stablenum as sn
 from stablenum._checker.policy import Policy
 from stablenum._checker.runner import Runner
+
+import stablenum as sn
 
 TX = optax.chain(
     sn.record_health("grads"),

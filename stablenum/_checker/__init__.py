@@ -1,1 +1,1 @@
-"""`guard`, `checked` and `diagnose`: the fast path, the replay and the report."""
+"""Kept because pickles of 0.1 name `stablenum._checker.report`."""

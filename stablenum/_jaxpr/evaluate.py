@@ -1,4 +1,4 @@
-"""One evaluator for every rule table: it walks a jaxpr and rebuilds its control flow."""
+"""The one evaluator: it walks a jaxpr and rebuilds its control flow."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from jax.extend import core, source_info_util
 from jax.sharding import PartitionSpec
 
 from stablenum import _compat
-from stablenum._jaxpr.nodes import Body, Equation, Node, variables
+from stablenum._jaxpr.nodes import Body, Equation, Node
 from stablenum._mesh import spread_like, vary
 
 Box = Any  # A value with whatever a subclass keeps beside it.
@@ -34,8 +34,6 @@ class Evaluator:
       iteration: the index in each loop around the current equation, outermost first.
     """
 
-    names_readers = False  # Finding who first reads a constant takes a search, which few rules need.
-
     def __init__(self, state: Any = ()) -> None:
         self.state = state
         self.iteration: list[jax.Array] = []
@@ -43,9 +41,13 @@ class Evaluator:
 
     # What a subclass overrides.
 
-    def lift(self, value: Any, reader: Node | None, role: str) -> Box:
-        """Boxes a "literal" operand, a literal "result" of a jaxpr, or a "closure" constant."""
+    def lift(self, value: Any) -> Box:
+        """Boxes a literal or a constant."""
         return value
+
+    def closure(self, body: Body) -> list[Box]:
+        """Boxes the constants that a body closes over."""
+        return list(map(self.lift, body.consts))
 
     def value(self, box: Box) -> Any:
         return box
@@ -83,33 +85,27 @@ class Evaluator:
     # The walk.
 
     def run(self, body: Body, boxes: Sequence[Box]) -> list[Box]:
-        jaxpr = body.jaxpr
-        env = dict(zip(jaxpr.invars, boxes, strict=True))
-        for var, const in zip(jaxpr.constvars, body.consts, strict=True):
-            env[var] = self.lift(const, body.first_reader(var) if self.names_readers else None, "closure")
-        last_use = {atom: node for node in body.nodes for atom in variables(node.eqn.invars)}
-        kept = set(variables(jaxpr.outvars))
+        env = dict(zip(body.invars, boxes, strict=True))
+        env.update(zip(body.constvars, self.closure(body), strict=True))
 
-        def read(atom: Any, reader: Node | None, role: str) -> Box:
-            if not isinstance(atom, core.Literal):
-                return env[atom]
-            return self.lift(atom.val, reader, "closure" if jnp.ndim(atom.val) else role)
+        def read(atom: Any) -> Box:
+            return self.lift(atom.val) if isinstance(atom, core.Literal) else env[atom]
 
         for node in body.nodes:
-            with self._at(node):
-                outs = self.equation(node, [read(atom, node, "literal") for atom in node.eqn.invars])
-            env.update(zip(node.eqn.outvars, outs, strict=True))
-            for var in variables(node.eqn.invars):  # Outside `jit` these are real buffers.
-                if last_use[var] is node and var not in kept:
-                    env.pop(var, None)
-        return [read(atom, body.parent, "result") for atom in jaxpr.outvars]
+            with self.at(node):
+                env.update(
+                    zip(node.eqn.outvars, self.equation(node, list(map(read, node.eqn.invars))), strict=True)
+                )
+            for var in body.finished[node]:  # Outside `jit` these are real buffers.
+                del env[var]
+        return list(map(read, body.outvars))
 
     def equation(self, node: Node, boxes: list[Box]) -> list[Box]:
         if not node.bodies or not self.enters(node):
             return self.primitive(node, boxes)
-        rule = {"scan": self._scan, "while": self._while, "cond": self._cond, "shard_map": self._shard_map}
-        if node.name not in rule:
+        if node.is_call:
             return self.call(node, boxes)
+        rule = {"scan": self.scan, "while": self.loop, "cond": self.cond, "shard_map": self.shard_map}
         with self.apart():
             return rule[node.name](node, boxes)
 
@@ -123,7 +119,7 @@ class Evaluator:
             self._traceback = outer
 
     @contextlib.contextmanager
-    def _at(self, node: Node) -> Iterator[None]:
+    def at(self, node: Node) -> Iterator[None]:
         """Gives new equations the source line and scope of `node`, so that reports still name it."""
         info, outer = node.eqn.source_info, self._traceback
         self._traceback = info.traceback + outer if info.traceback and outer else info.traceback or outer
@@ -141,7 +137,9 @@ class Evaluator:
             if not isinstance(sharding, jax.NamedSharding):
                 return box
             place = jax.sharding.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint
-            return jax.tree.map(lambda x: place(x, sharding), self.seal(box))
+            # JAX too heeds a memory kind only on the outermost `jit`.
+            spread = jax.NamedSharding(sharding.mesh, sharding.spec)
+            return jax.tree.map(lambda x: place(x, spread), self.seal(box))
 
         return list(map(constrain, boxes, shardings)) if shardings else boxes
 
@@ -158,7 +156,7 @@ class Evaluator:
         finally:
             self.iteration.pop()
 
-    def _scan(self, node: Node, boxes: list[Box]) -> list[Box]:
+    def scan(self, node: Node, boxes: list[Box]) -> list[Box]:
         (body,), params = node.bodies, node.eqn.params
         consts, carried = _compat.scan_arity(node.eqn)
         length, reverse = params["length"], params["reverse"]
@@ -175,7 +173,7 @@ class Evaluator:
         )
         return [*values, *ys]
 
-    def _while(self, node: Node, boxes: list[Box]) -> list[Box]:
+    def loop(self, node: Node, boxes: list[Box]) -> list[Box]:
         (test, body), params = node.bodies, node.eqn.params
         consts = boxes[: params["cond_nconsts"] + params["body_nconsts"]]
 
@@ -187,15 +185,15 @@ class Evaluator:
         def step(carry: Any) -> Any:
             values, state, index = carry
             outs, state = self._iterate(body, node.operands_of(body, [*consts, *values]), state, index)
-            if test.jaxpr.outvars[0].aval.ndim:  # Under `vmap`, lanes that have finished stand still.
-                outs = jax.tree.map(functools.partial(_select_lanes, going(carry)), outs, values)
+            if test.outvars[0].aval.ndim:  # Under `vmap`, lanes that have finished stand still.
+                outs = jax.tree.map(functools.partial(select_lanes, going(carry)), outs, values)
             return outs, state, index + 1
 
         start = *self._leave(boxes[len(consts) :]), vary(jnp.int32(0))
         values, self.state, _ = lax.while_loop(lambda carry: jnp.any(going(carry)), step, start)
         return values
 
-    def _cond(self, node: Node, boxes: list[Box]) -> list[Box]:
+    def cond(self, node: Node, boxes: list[Box]) -> list[Box]:
         def branch(body: Body, state: Any) -> Any:
             self.state = state
             return self._leave(self.run(body, boxes[1:]))
@@ -210,10 +208,9 @@ class Evaluator:
             outs, self.state = lax.switch(self.value(boxes[0]), branches, state)
         return outs
 
-    def _shard_map(self, node: Node, boxes: list[Box]) -> list[Box]:
+    def shard_map(self, node: Node, boxes: list[Box]) -> list[Box]:
         (body,), params = node.bodies, node.eqn.params
-        mesh = params["mesh"]
-        axes = tuple(axis for axis in mesh.axis_names if axis in params["newly_manual_axes"])
+        mesh, axes = params["mesh"], mapped_axes(node)
         iteration = self.iteration
 
         def shard(operands: list[Box], state: Any, indices: list[jax.Array]) -> Any:
@@ -221,9 +218,9 @@ class Evaluator:
             outs, self.state = self._leave(self.run(body, operands))
             self.merge(axes)
             specs = params["out_specs"]
-            return [self.unshard(out, _unnamed(spec, axes)) for out, spec in zip(outs, specs, strict=True)], (
-                self.state
-            )
+            return [
+                self.unshard(out, unnamed_axes(spec, axes)) for out, spec in zip(outs, specs, strict=True)
+            ], (self.state)
 
         whole = PartitionSpec()
         mapped = jax.shard_map(
@@ -245,10 +242,17 @@ class Evaluator:
         return box
 
 
-def _unnamed(spec: PartitionSpec, axes: tuple[Any, ...]) -> tuple[Any, ...]:
+def mapped_axes(node: Node) -> tuple[Any, ...]:
+    """Returns the mesh axes over which a `shard_map` maps, in the mesh's order."""
+    params = node.eqn.params
+    return tuple(axis for axis in params["mesh"].axis_names if axis in params["newly_manual_axes"])
+
+
+def unnamed_axes(spec: PartitionSpec, axes: tuple[Any, ...]) -> tuple[Any, ...]:
     named = jax.tree.leaves(tuple(spec.partitions if hasattr(spec, "partitions") else spec))
     return tuple(axis for axis in axes if axis not in named)
 
 
-def _select_lanes(going: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
-    return lax.select(spread_like(going, new, tuple(range(going.ndim))), new, old)
+def select_lanes(going: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    """Takes `new` where `going` holds, which has their leading axes."""
+    return lax.select(spread_like(going, new, tuple(range(jnp.ndim(going)))), new, old)

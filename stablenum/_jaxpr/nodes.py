@@ -15,25 +15,9 @@ import jax
 from jax.extend import core
 
 from stablenum import _compat
-from stablenum._jaxpr.primitives import IDENTITIES, MOVES, names
+from stablenum._primitives import UNKNOWN, Kind, Op, op_of
 
 Equation = Any  # A `JaxprEqn`, whose own annotations hide the shapes and dtypes of its operands.
-
-# Primitives that pass their operands to one inner jaxpr, and the parameter that holds it.
-CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "composite": "jaxpr",
-    "call": "call_jaxpr",
-    "closed_call": "call_jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-}
-
-
-_HAVE_RULES = names("stablenum_scale stablenum_forward_only")
 
 
 def variables(atoms: Sequence[Any]) -> list[Any]:
@@ -43,11 +27,18 @@ def variables(atoms: Sequence[Any]) -> list[Any]:
 class Body:
     """The equations of one jaxpr, inside `parent`.
 
-    With `expand`, a primitive from outside JAX that is written in JAX has that code as its body.
+    Args:
+      expand: whether a primitive from outside JAX that is written in JAX has that code as its body.
+      captured: values for the jaxpr's first operands, which then count among its constants.
     """
 
-    def __init__(self, jaxpr: Any, parent: Node | None = None, expand: bool = False) -> None:
-        self.jaxpr, self.consts = _compat.open_jaxpr(jaxpr)
+    def __init__(
+        self, jaxpr: Any, parent: Node | None = None, expand: bool = False, captured: Sequence[jax.Array] = ()
+    ) -> None:
+        self.jaxpr, consts = _compat.open_jaxpr(jaxpr)
+        self.consts = [*consts, *captured]
+        self.constvars = [*self.jaxpr.constvars, *self.jaxpr.invars[: len(captured)]]
+        self.invars, self.outvars = self.jaxpr.invars[len(captured) :], self.jaxpr.outvars
         self.parent = parent
         self.nodes = [Node(eqn, parent, expand) for eqn in self.jaxpr.eqns]
 
@@ -58,12 +49,40 @@ class Body:
             for body in node.bodies:
                 yield from body.walk()
 
+    @functools.cached_property
+    def size(self) -> int:
+        """How many nodes there are at any depth."""
+        return sum(1 + sum(body.size for body in node.bodies) for node in self.nodes)
+
+    @functools.cached_property
+    def producers(self) -> dict[Any, Node]:
+        return {var: node for node in self.nodes for var in node.eqn.outvars}
+
+    @functools.cached_property
+    def finished(self) -> dict[Node, list[Any]]:
+        """For each node, the variables that nothing needs once it has run."""
+        return self._last_uses(results=False)
+
+    @functools.cached_property
+    def completed(self) -> dict[Node, list[Any]]:
+        """For each node, the body's results that no later node reads."""
+        return self._last_uses(results=True)
+
+    def _last_uses(self, results: bool) -> dict[Node, list[Any]]:
+        last = {var: node for node in self.nodes for var in (*variables(node.eqn.invars), *node.eqn.outvars)}
+        returned = set(variables(self.outvars))
+        found: dict[Node, list[Any]] = {node: [] for node in self.nodes}
+        for var, node in last.items():
+            if (var in returned) == results:
+                found[node].append(var)
+        return found
+
     def first_reader(self, var: Any) -> Node | None:
         """Returns the first operation that reads `var`, looking into calls and loops."""
         for node in self.nodes:
             if any(atom is var for atom in node.eqn.invars):
                 for body in node.bodies:
-                    for outer, inner in zip(node.operands_of(body), body.jaxpr.invars, strict=True):
+                    for outer, inner in zip(node.operands_of(body), body.invars, strict=True):
                         if outer is var and (reader := body.first_reader(inner)):
                             return reader
                 return node
@@ -81,11 +100,16 @@ class Node:
         return self.eqn.primitive.name
 
     @functools.cached_property
+    def op(self) -> Op:
+        applies = self.name == "scatter" and self.eqn.params["update_jaxpr"] is not None  # `x.at[i].apply(f)`
+        return op_of("scatter-apply" if applies else self.name)
+
+    @functools.cached_property
     def bodies(self) -> list[Body]:
         """The inner jaxprs that compute this node's results. Other primitives are opaque."""
         name, params = self.name, self.eqn.params
-        if name in CALLS:
-            inner = [params[CALLS[name]]]
+        if self.op.body:
+            inner = [params[self.op.body]]
         elif name in ("scan", "shard_map"):
             inner = [params["jaxpr"]]
         elif name == "while":
@@ -101,7 +125,7 @@ class Node:
     def _implementation(self) -> list[Any]:
         primitive = self.eqn.primitive
         home = getattr(getattr(primitive.impl, "func", primitive.impl), "__module__", None) or "jax"
-        if home.partition(".")[0] == "jax" or self.name in MOVES | IDENTITIES | _HAVE_RULES:
+        if home.partition(".")[0] == "jax" or self.op is not UNKNOWN:
             return []
         try:
             with self.eqn.ctx.manager:
@@ -115,6 +139,11 @@ class Node:
         ]
         calls_itself = any(node.name == self.name for node in Body(jaxpr).walk())
         return [jaxpr] if same and not calls_itself else []
+
+    @property
+    def is_call(self) -> bool:
+        """Whether its one body runs once, on its operands."""
+        return bool(self.bodies) and self.op.kind is not Kind.CONTROL
 
     def operands_of(self, body: Body, operands: list[Any] | None = None) -> list[Any]:
         """Picks the operands that `body` takes, from the equation's own or from their stand-ins."""

@@ -11,14 +11,11 @@ from typing import Any
 
 from jax.extend import core
 
+from stablenum import _compat
 from stablenum._jaxpr import source
 from stablenum._jaxpr.nodes import Body, Node
-from stablenum._jaxpr.primitives import names
+from stablenum._primitives import Kind
 
-# `jax.numpy` wraps these one to one, so what shares their traceback is their derivative.
-_SINGLE = names("sqrt rsqrt cbrt pow integer_pow log log1p asin acos acosh atanh atan2 div tan erf_inv")
-_AD = ("jax._src.interpreters.ad", "jax._src.custom_derivatives")
-_RULE_CALLERS = ("process_", "_flatten_jvp", "_flatten_fwd", "standard_jvp")
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _PREPARATION = ("convert_element_type", "broadcast_in_dim", "pvary")
 
@@ -46,9 +43,9 @@ def _place(node: Node) -> _Place:
     for code, address in frames:
         if not source.is_machinery(code.co_filename):
             anchor.append((code, address))
-        elif anchor and code.co_name.startswith(_RULE_CALLERS) and source.module_of(code.co_filename) in _AD:
+        elif anchor and _compat.calls_derivative_rule(source.module_of(code.co_filename), code.co_name):
             in_rule, anchor = True, []
-            builtin |= code.co_name.startswith("standard_jvp")
+            builtin |= _compat.calls_builtin_rule(code.co_name)
     return _Place(tuple(anchor), in_rule, builtin)
 
 
@@ -137,7 +134,8 @@ class Phases:
                 backward = identity not in self._forward
             elif direction == "differentiated":
                 follows = head is not node
-                backward = place.in_builtin_rule or (follows and head.name in _SINGLE)
+                # `jax.numpy` wraps a function with a domain one to one, so what follows it is its derivative.
+                backward = place.in_builtin_rule or (follows and head.op.domain is not None)
                 backward |= node not in self._needed and (follows or in_rule or place.in_rule)
             else:
                 backward = direction == "transposed"
@@ -154,19 +152,18 @@ class Phases:
 
 def _rank(node: Node) -> int:
     """Orders the forward equations of one call by how well they name it."""
-    if node.name in ("eigh", "eig", "svd", "qr", "cholesky", "lu"):
+    if node.op.kind is Kind.MATRIX and node.op.flow == "matrix":
         return 3
-    return 2 if node.name in _SINGLE and node.name != "div" else int(node.name not in _PREPARATION)
+    return 2 if node.op.domain and node.name != "div" else int(node.name not in _PREPARATION)
 
 
 def _direction(node: Node) -> str:
     differentiated = False
     for level in node.lineage():
-        for entry in reversed(level.eqn.source_info.name_stack.stack):
-            is_transform = type(entry).__name__ == "Transform"
-            if entry.name == "rematted_computation":
+        for name, is_transform in reversed(_compat.name_stack(level.eqn)):
+            if name == _compat.RECOMPUTED_SCOPE:
                 return "recomputed"
-            if is_transform and entry.name == "transpose":
+            if is_transform and name == "transpose":
                 return "transposed"
-            differentiated |= is_transform and entry.name == "jvp"
+            differentiated |= is_transform and name == "jvp"
     return "differentiated" if differentiated else "plain"

@@ -8,18 +8,20 @@ import pathlib
 import sys
 import sysconfig
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from stablenum import _compat
 from stablenum._jaxpr.nodes import Node
 
 FRAMEWORKS = ("jax", "jaxlib", "flax", "optax", "chex", "numpy", "stablenum")
 MODULE_SCOPE = "module:"  # Starts a named scope that holds a whole module path.
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
-_REMAT_SCOPES = ("checkpoint", "rematted_computation")
+_REMAT_SCOPES = (_compat.REMAT_SCOPE, _compat.RECOMPUTED_SCOPE)
+_OUR_MACHINERY = tuple(f"stablenum.{name}" for name in ("_jaxpr", "_step", "_guard", "_replay", "_stabilize"))
 
 
 class Frame(NamedTuple):
-    """One level of a call stack."""
+    """One level of a call stack. Pickles of 0.1 look for it in this module."""
 
     file: str
     line: int
@@ -49,14 +51,7 @@ def package_of(frame: Frame) -> str | None:
 def is_machinery(file: str) -> bool:
     """Tells whether a file only traces, transforms or dispatches, and does no mathematics."""
     module = module_of(file) or ""
-    parts = module.split(".")
-    if parts[:2] == ["jax", "_src"]:
-        in_core = len(parts) == 3 and parts[2] != "random"
-        return in_core or parts[2] == "interpreters" or "control_flow" in parts
-    ours = ("stablenum._jaxpr", "stablenum._checker", "stablenum._stabilize", "stablenum._calls")
-    return module.startswith((*ours, "python", "jaxtyping", "flax.core", "flax.linen.module")) or (
-        module.startswith("flax.") and "transforms" in parts
-    )
+    return _compat.is_tracing_module(module) or module.startswith((*_OUR_MACHINERY, "python", "jaxtyping"))
 
 
 def own_frames(node: Node) -> list[Frame]:
@@ -68,6 +63,13 @@ def own_frames(node: Node) -> list[Frame]:
         Frame(code.co_filename, traceback.code_addr2line(code, address), code.co_qualname)
         for code, address in zip(*traceback.raw_frames(), strict=True)
     ]
+
+
+def is_called_by_user(node: Node) -> bool:
+    traceback = node.eqn.source_info.traceback
+    return traceback is not None and any(
+        module_of(code.co_filename) is None for code in traceback.raw_frames()[0]
+    )
 
 
 def stack(node: Node | None) -> list[Frame]:
@@ -93,7 +95,9 @@ def scope(node: Node | None) -> str:
     """Returns the path of modules and named scopes around the node."""
     names: list[str] = []
     for level in reversed(list(node.lineage() if node else ())):
-        for name in name_stack(level, "Scope"):
+        for name, is_transform in _compat.name_stack(level.eqn):
+            if is_transform:
+                continue
             if name.startswith(MODULE_SCOPE):
                 names = [name.removeprefix(MODULE_SCOPE)]
             elif name not in _REMAT_SCOPES and "->" not in name:  # `einsum` names a scope for its formula.
@@ -101,9 +105,9 @@ def scope(node: Node | None) -> str:
     return "/".join(names)
 
 
-def name_stack(node: Node, kind: str) -> list[Any]:
-    """Returns the names of the equation's own "Scope" or "Transform" entries."""
-    return [entry.name for entry in node.eqn.source_info.name_stack.stack if type(entry).__name__ == kind]
+def transformations(node: Node) -> list[str]:
+    """Returns the names of the transformations around the equation in its own jaxpr."""
+    return [name for name, is_transform in _compat.name_stack(node.eqn) if is_transform]
 
 
 def written_by_library(node: Node | None, default: bool) -> bool:
@@ -113,8 +117,7 @@ def written_by_library(node: Node | None, default: bool) -> bool:
     """
     for frame in own_frames(node) if node else ():
         module = module_of(frame.file) or ""
-        passes_on = module.startswith(("jax._src.lax", "jax._src.numpy")) or "_scatter_" in frame.function
-        if is_machinery(frame.file) or passes_on:
+        if is_machinery(frame.file) or _compat.passes_constants_on(module, frame.function):
             continue
         if package_of(frame) in (None, "optax", "flax", "optimistix", "jaxopt"):
             return False

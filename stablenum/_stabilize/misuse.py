@@ -26,7 +26,7 @@ def check_order(body: Body, arrays: Sequence[jax.Array]) -> None:
     """A loss may hold a gradient of its own, so only a bare derivative is certainly a mistake."""
     if any(type(x).__name__ in ("JVPTracer", "LinearizeTracer") for x in arrays):
         return
-    transforms = {name for node in body.walk() for name in source.name_stack(node, "Transform")}
+    transforms = {name for node in body.walk() for name in source.transformations(node)}
     if TRANSFORM in transforms:
         return
     if _is_derivative(body):

@@ -26,11 +26,11 @@ INNER_VALUE, INNER_SLOPE = "stablenum_inner_value", "stablenum_inner_slope"
 
 
 def is_differentiated(node: Node) -> bool:
-    return any("jvp" in source.name_stack(level, "Transform") for level in node.lineage())
+    return any("jvp" in source.transformations(level) for level in node.lineage())
 
 
 def holds_derivative(body: Body) -> bool:
-    return any("jvp" in source.name_stack(node, "Transform") for node in body.walk())
+    return any("jvp" in source.transformations(node) for node in body.walk())
 
 
 def careful(body: Body, args: Sequence[jax.Array]) -> Outcome:

@@ -70,7 +70,7 @@ class Rerun(Evaluator):
         results, sound, values = self._traced.structure.unflatten(map(nudged, outs))
         return Outcome([widen(x) for x in results], sound, [widen(x) for x in values])
 
-    def lift(self, value: Any, reader: Node | None, role: str) -> jax.Array:
+    def lift(self, value: Any) -> jax.Array:
         return promoted(value)
 
     def run(self, body: Body, boxes: Sequence[Box]) -> list[Box]:

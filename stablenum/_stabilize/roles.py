@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from jax.extend import core
 
 from stablenum import _compat
-from stablenum._jaxpr import source
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._stabilize.prepare import INNER_SLOPE, INNER_VALUE
 from stablenum._tree import is_inexact
@@ -23,7 +22,7 @@ class Role(enum.Flag):
 
 
 def in_scope(node: Node, name: str) -> bool:
-    return any(name in source.name_stack(level, "Scope") for level in node.lineage())
+    return any((name, False) in _compat.name_stack(level.eqn) for level in node.lineage())
 
 
 def operand_roles(body: Body, roles: Sequence[Role]) -> dict[Node, list[Role]]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from stablenum._jaxpr.nodes import CALLS, Body, Node
+from stablenum._jaxpr.nodes import Body, Node
 from stablenum._stabilize.names import KEEP_SIGN
 from stablenum._tree import is_inexact
 
@@ -41,7 +41,7 @@ def _follow(body: Body, signs: Sequence[Sign], found: dict[Node, list[Sign]]) ->
 
     for node in body.nodes:
         found[node] = operands = [read(atom) for atom in node.eqn.invars]
-        if node.name in CALLS:
+        if node.op.body:
             results = _follow(node.bodies[0], node.operands_of(node.bodies[0], operands), found)
             known.update(zip(node.eqn.outvars, results, strict=True))
             continue

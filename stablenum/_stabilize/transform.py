@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 
-from stablenum import _calls
 from stablenum._jaxpr.evaluate import Evaluator
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._stabilize import effects, misuse, prepare, shortcut
 from stablenum._stabilize.program import Outcome, Program
 from stablenum._stabilize.rules import Arrays, Flat, placed
+from stablenum._step import flatten
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -107,11 +107,11 @@ def stabilize(fn: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(fn, updated=())
     def stabilized(*args: P.args, **kwargs: P.kwargs) -> R:
-        arguments, objects = _calls.gather(args, kwargs)
+        arguments, objects = flatten.gather(args, kwargs)
         # Only tracers need to be inputs. All else stays as concrete as `fn` may need it to be.
-        layout, arrays = _calls.partition(arguments, lambda x: isinstance(x, jax.core.Tracer))
+        layout, arrays = flatten.partition(arguments, lambda x: isinstance(x, jax.core.Tracer))
         jaxpr, (_, results) = jax.make_jaxpr(
-            functools.partial(_calls.call_flat, fn, layout), return_shape=True
+            functools.partial(flatten.call_flat, fn, layout), return_shape=True
         )(arrays)
         misuse.check_order(Body(jaxpr), arrays)
         with source_info_util.transform_name_stack(misuse.TRANSFORM):

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from stablenum._tracer import keys
 
 import stablenum as sn
-from stablenum._tracer import keys
 from tests.support import blamed, failure
 
 XS = jnp.array([4.0, 1.0, -3.0, 9.0, -5.0])

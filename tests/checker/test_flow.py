@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from stablenum._tracer import flow
 
 import stablenum as sn
-from stablenum._tracer import flow
 from tests.support import failure
 
 ROWS = jnp.array([3, 0, 3, 1])

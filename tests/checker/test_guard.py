@@ -13,10 +13,10 @@ import optax
 import pytest
 from flax.training.dynamic_scale import DynamicScale
 from jax.experimental import io_callback
+from stablenum._tracer.survey import Survey
 
 import stablenum as sn
 from stablenum._checker import inquiry
-from stablenum._tracer.survey import Survey
 from tests.support import assert_close, blamed, failure
 
 GOOD, BAD = jnp.array([1.0, 4.0]), jnp.array([1.0, -4.0])

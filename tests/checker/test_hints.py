@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import stablenum as sn
-from stablenum._checker import causes
+from stablenum._report import causes
 from tests.support import all_finite, failure
 
 ZERO, MASKED, BIG = jnp.zeros(2), jnp.full(2, -jnp.inf), jnp.array([1.0, 1e25])

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from stablenum._jaxpr.pieces import Piecewise
 
 from stablenum._checker import inquiry
 from stablenum._jaxpr import pieces
-from stablenum._jaxpr.pieces import Piecewise
 from tests.support import assert_close, blamed, four_devices, mesh
 
 HERE = jnp.zeros(()).sharding

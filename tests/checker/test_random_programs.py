@@ -2,11 +2,11 @@ import jax
 import jax.numpy as jnp
 from hypothesis import given
 from hypothesis import strategies as st
+from stablenum._tracer.survey import Query, Survey
+from stablenum._tracer.walk import Options
 
 from stablenum._jaxpr.nodes import Body
 from stablenum._jaxpr.phases import Phases
-from stablenum._tracer.survey import Query, Survey
-from stablenum._tracer.walk import Options
 from tests import programs
 from tests.support import assert_close, failure
 

@@ -7,12 +7,12 @@ import pytest
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-
-import stablenum as sn
 from stablenum._checker.policy import Policy
 from stablenum._checker.replay import Replay
 from stablenum._checker.runner import Runner
 from stablenum._tracer.survey import Query
+
+import stablenum as sn
 from tests.support import ROOT, assert_close, blamed, failure, finish, four_devices, mesh, start_python
 
 X = jnp.ones((8, 4)).at[5, 3].set(-1)

@@ -1,0 +1,1 @@
+"""`guard`, `checked` and `diagnose`: run a step, and judge what comes out."""

@@ -1,0 +1,222 @@
+"""`checked`, the pure form of the checker, and the status that it returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from stablenum import _compat, _finite
+from stablenum._finite import Severity
+from stablenum._guard import donation, monitor
+from stablenum._mesh import largest, manual_axes, vary
+from stablenum._replay import compiled, findings, tags
+from stablenum._replay.compiled import Followed, Query, Read
+from stablenum._replay.describe import Fault, describe
+from stablenum._replay.replay import Options, Replay, ReplayInputs
+from stablenum._report.report import NonFiniteError, Origin, Report
+from stablenum._step import flatten
+from stablenum._step.policy import Patterns, Policy
+from stablenum._step.step import FlatCall, Step
+from stablenum._step.traced import Check, TracedStep, list_checks
+from stablenum._tree import is_inexact
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Located(NamedTuple):
+    """What the replay found inside the compiled program."""
+
+    followed: Followed
+    read: Read
+    unrepairable: jax.Array
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["ok", "_failed", "_located"],
+    meta_fields=["_paths", "_replay"],
+)
+@dataclasses.dataclass(frozen=True)
+class Status:
+    """The outcome of a `checked` step. It is a pytree, so `vmap` and `scan` give it leading axes.
+
+    Attributes:
+      ok: a boolean array, True where every output and watched value was finite.
+    """
+
+    ok: jax.Array
+    _failed: jax.Array = dataclasses.field(repr=False)
+    _located: Located | None = dataclasses.field(repr=False)
+    _paths: tuple[str, ...] = dataclasses.field(repr=False)
+    _replay: Replay | None = dataclasses.field(repr=False)
+
+    def __bool__(self) -> bool:
+        raise TypeError("A status is neither true nor false. Test status.ok, or call status.throw().")
+
+    def report(self) -> Report:
+        """Returns the report on the first failure. Its `step` is the index along the first axis."""
+        if isinstance(self.ok, jax.core.Tracer):
+            raise TypeError(
+                "A status is read on the host. Return it from the jitted function and call .throw() there, "
+                "or branch on status.ok with jnp.where."
+            )
+        ok = np.asarray(jax.device_get(self.ok))
+        if ok.all():
+            return Report()
+        at = tuple(map(int, np.argwhere(~ok)[0]))
+        status = jax.tree.map(lambda x: np.asarray(x)[at], jax.device_get(self))
+        origin, notes = status._origin()
+        if at:
+            notes.append(f"{np.sum(~ok)} of {ok.size} failed. This is the first, at index {list(at)}.")
+        return Report(
+            outputs=tuple(path for path, failed in zip(self._paths, status._failed, strict=True) if failed),
+            origins=(origin,) if origin else (),
+            notes=tuple(notes),
+            step=at[0] if at else None,
+        )
+
+    def _origin(self) -> tuple[Origin | None, list[str]]:
+        if self._replay is None or self._located is None:
+            return None, ["For the origin, pass locate=True or give this step's inputs to sn.diagnose."]
+        replay, (followed, read, unrepairable) = self._replay, self._located
+        seen = followed.reached()
+        if seen.element and followed.log.site >= 0:
+            site = replay.sites.all[followed.log.site]
+            repairable = not (unrepairable or seen.unrepairable)
+            notes = [*replay.notes(Options(), True, True), *findings.notes_on(replay, followed)]
+            return describe(replay, Fault(site, read.operands, read.iteration, repairable=repairable)), notes
+        if seen.worst and not seen.worst & tags.COMPUTED:
+            return None, [
+                "The infinity is a copy of a constant or an argument. If it is meant, pass allow_inf."
+            ]
+        return None, [
+            "The replay did not reproduce the fault. It may depend on how the compiler fuses operations."
+        ]
+
+    def throw(self) -> None:
+        """Raises `NonFiniteError` for the first failure, if there is one. Call it outside `jax.jit`."""
+        __tracebackhide__ = True
+        if not (report := self.report()).ok:
+            raise NonFiniteError(report)
+
+
+def checked(
+    step: Callable[P, R], *, ignore: Patterns = (), allow_inf: bool | Patterns = False, locate: bool = False
+) -> Callable[P, tuple[Status, R]]:
+    """Wraps a step so that it returns `(status, outputs)`. The result is a pure function.
+
+    It goes inside `jax.jit`, `vmap`, `scan` and `shard_map`, where `guard` cannot. Inside `shard_map`
+    each shard has its own status.
+
+    Args:
+      step: any function that JAX can trace.
+      ignore: glob patterns of the output paths that are not checked.
+      allow_inf: True, or patterns of the output paths that may be infinite. Unlike `guard`, this cannot
+        learn that an infinity is intended, as those in the state of `optax.lbfgs` are.
+      locate: whether the status carries the origin too. That compiles the replay along with the step. It
+        runs only after a failure, except under `vmap`, where it always does.
+
+    Examples:
+      >>> import jax, jax.numpy as jnp, stablenum as sn
+      >>> status, y = jax.jit(jax.vmap(sn.checked(jnp.log)))(jnp.array([1.0, -1.0]))
+      >>> status.ok.tolist()
+      [True, False]
+    """
+    flattener = Step(step, Policy.of(ignore, allow_inf))
+    if locate and isinstance(flattener.fn, jax.stages.Compiled):
+        raise TypeError(
+            "locate=True needs the step's trace, which an executable lacks. Compile sn.checked(step)."
+        )
+
+    @functools.wraps(step, updated=())
+    def checked_step(*args: P.args, **kwargs: P.kwargs) -> tuple[Status, R]:
+        if isinstance(flattener.fn, jax.stages.Compiled):
+            return _check_executable(flattener.policy, step(*args, **kwargs))
+        call = flattener.flatten_pure(flattener.bind(args, kwargs))
+        traced = flattener.trace_pure(call.layout, call.arrays)
+        arrays = call.arrays
+        if locate and not any(isinstance(x, jax.core.Tracer) for x in arrays):
+            arrays = donation.with_copies(arrays, traced.placement.donated, traced.placement.inputs)
+        outs, seen = _run(flattener, traced, call)
+        checks = (*traced.outputs, *traced.alarms)
+        failed = _failures(checks, *lax.stop_gradient((outs, seen.alarms)))
+        ok, replay, located = ~failed.any(), None, None
+        if locate:
+            replay = Replay(traced)
+            located = _locate(replay, ok, lax.stop_gradient(ReplayInputs(arrays, seen.tapes)))
+        status = Status(ok, failed, located, tuple(check.path for check in checks), replay)
+        return status, traced.results.deliver(outs, call.objects)
+
+    return checked_step
+
+
+def _run(step: Step, traced: TracedStep, call: FlatCall) -> tuple[list[jax.Array], monitor.Seen]:
+    """A jitted step keeps its shardings, layouts, donation and compiler options."""
+    if not step.is_compiled:
+        return monitor.run(traced, call.arrays)
+    if not _compat.is_jit(step.fn) or traced.needs_monitor:
+        return traced.placement.jit(lambda *arrays: monitor.run(traced, arrays))(*call.arrays)
+    args, kwargs = call.arguments().inputs()
+    return jax.tree.leaves(step.fn(*args, **kwargs)), monitor.Seen(jnp.zeros(0, jnp.int8), [], [])
+
+
+def _check_executable(policy: Policy, out: R) -> tuple[Status, R]:
+    outs, results = flatten.results_of(out, flatten.is_traceable)
+    checks = list_checks(policy, results.paths, list(map(is_inexact, outs)))
+    failed = _failures(checks, outs, jnp.zeros(0, jnp.int8))
+    return Status(~failed.any(), failed, None, tuple(check.path for check in checks), None), out
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _failures(checks: Sequence[Check], outs: list[jax.Array], alarms: jax.Array) -> jax.Array:
+    """Tells which checks failed. A healthy step pays for one flag, and only a false one for the rest."""
+    arrays = [outs[check.position] for check in checks if check.kind == "output"]
+    limits = np.array([check.limit for check in checks], np.int8)
+    sums = [
+        x if limit == Severity.FINITE else jnp.where(jnp.isinf(x), 0, x)
+        for x, limit in zip(map(_finite.widen, arrays), limits, strict=False)
+    ]
+    return lax.cond(
+        _finite.surely_finite(sums) & jnp.all(alarms <= limits[len(arrays) :]),
+        lambda: vary(jnp.zeros(len(checks), bool)),
+        lambda: vary(jnp.concatenate([_finite.severities(arrays), alarms]) > limits),
+    )
+
+
+def _locate(replay: Replay, ok: jax.Array, inputs: ReplayInputs) -> Located:
+    """After a failure, three runs of one program: for what `stabilize` would leave, the site and its element."""
+    follow = jax.jit(functools.partial(compiled.follow, replay, Options(), False))
+
+    def query(*args: Any, **kwargs: Any) -> Query:
+        return vary(jax.tree.map(jnp.asarray, Query(*args, **kwargs)))
+
+    def blank(shapes: Any) -> Any:
+        return vary(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
+
+    def next_run(
+        number: jax.Array, carry: tuple[Query, Followed, jax.Array]
+    ) -> tuple[Query, Followed, jax.Array]:
+        followed = follow(carry[0], inputs)
+        seen, is_overview = followed.reached(), number == 1
+        focus = jnp.where(is_overview & (seen.next_fault > 0), tags.decode(seen.next_fault), -1)
+        return vary((query(focus), followed, carry[2] | seen.unrepairable))
+
+    @jax.jit
+    def run() -> Located:
+        first = query(ranking=tags.BY_REPAIR)
+        start = first, blank(follow.eval_shape(first, inputs)), vary(jnp.uint32(0))
+        _, followed, unrepairable = lax.fori_loop(0, 3, next_run, start)
+        read = compiled.read(replay, Options(), frozenset(replay.sites.all), None, followed.target(), inputs)
+        return vary(Located(followed, read, unrepairable))
+
+    # The step's collectives need every shard, so all run the replay if any failed.
+    failed = largest((~ok).astype(jnp.int32), manual_axes()) > 0
+    return lax.cond(failed, run, functools.partial(blank, run.eval_shape()))

@@ -1,0 +1,154 @@
+"""Runs a step as it is, and brings out what its own executable cannot: marks, tapes and computed infinities."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from stablenum._finite import Severity, severity, widen
+from stablenum._guard.copies import Copies, passes_copies
+from stablenum._jaxpr import effects
+from stablenum._jaxpr.evaluate import Evaluator, bind
+from stablenum._jaxpr.nodes import Body, Node
+from stablenum._jaxpr.sites import Site, holds_floats
+from stablenum._mesh import largest, vary
+from stablenum._step.traced import Check, TracedStep
+
+
+class Seen(NamedTuple):
+    """What a monitored run brings out.
+
+    Attributes:
+      alarms: the severity of each of the step's alarms.
+      outputs: that of each followed output, in the order of the step's.
+    """
+
+    alarms: jax.Array
+    outputs: list[jax.Array]
+    tapes: effects.Tapes
+
+
+class Twinned(NamedTuple):
+    """A value, and where that differs, the same with the largest finite number for each infinity that is meant."""
+
+    value: Any
+    twin: Any = None
+
+    def unmasked(self) -> Any:
+        return self.value if self.twin is None else self.twin
+
+
+def run(
+    step: TracedStep,
+    arrays: Sequence[ArrayLike],
+    copies: Copies | None = None,
+    followed: Sequence[Check] = (),
+) -> tuple[list[jax.Array], Seen]:
+    """Returns the step's results. For the `followed` checks, an infinity that is meant counts as finite."""
+    monitor = _Monitor(step, copies, followed)
+    boxes = [Twinned(x, _finite_twin(x) if i in monitor.arguments else None) for i, x in enumerate(arrays)]
+    outs = monitor.run(step.body, boxes)
+    severities = [severity(outs[check.position].unmasked()) for check in step.outputs if check in followed]
+    return [out.value for out in outs], Seen(monitor.state[0], severities, monitor.state[1])
+
+
+def _finite_twin(x: ArrayLike) -> jax.Array:
+    x = jnp.asarray(x)
+    return jnp.where(
+        jnp.isinf(widen(x)), (jnp.sign(widen(x).real) * float(jnp.finfo(x.dtype).max)).astype(x.dtype), x
+    )
+
+
+class _Monitor(Evaluator):
+    def __init__(self, step: TracedStep, copies: Copies | None, followed: Sequence[Check]) -> None:
+        self.alarms = {check.path: check for check in step.alarms}
+        self.taped, self.followed = effects.recordable(step.body), followed
+        self.sites = copies.sites if copies and followed else None
+        sources = [copies.sources(check) for check in followed] if copies else []
+        self.arguments = {i for found in sources for i in found.arguments}
+        self.twinned = {node for found in sources for node in found.nodes}
+        marks = [node for node in step.marks if node.eqn.params["name"] in self.alarms]
+        self.entered = {level for node in (*marks, *self.taped) for level in node.lineage()} | self.twinned
+        super().__init__(
+            vary((jnp.zeros(len(self.alarms), jnp.int8), [*map(effects.blank_tape, self.taped)]))
+        )
+
+    def lift(self, value: Any) -> Twinned:
+        return Twinned(value)
+
+    def value(self, box: Twinned) -> Any:
+        return box.value
+
+    def seal(self, box: Twinned) -> Twinned:
+        # The compiler removes the twins that nothing reads.
+        return Twinned(
+            box.value, box.unmasked() if self.sites and holds_floats(jax.typeof(box.value)) else None
+        )
+
+    def enters(self, node: Node) -> bool:
+        return node in self.entered
+
+    def merge(self, axes: tuple[Any, ...]) -> None:
+        self.state = largest(self.state, axes)
+
+    def _meant(self, sites: dict[int, Site], boxes: list[Twinned]) -> list[Twinned]:
+        return [
+            Twinned(box.value, _finite_twin(box.value)) if i in sites and sites[i].kind != "constant" else box
+            for i, box in enumerate(boxes)
+        ]
+
+    def closure(self, body: Body) -> list[Twinned]:
+        boxes = super().closure(body)
+        return self._meant(self.sites.closures[body], boxes) if self.sites else boxes
+
+    def run(self, body: Body, boxes: Sequence[Twinned]) -> list[Twinned]:
+        outs = super().run(body, boxes)
+        return self._meant(self.sites.returned[body], outs) if self.sites else outs
+
+    def equation(self, node: Node, boxes: list[Twinned]) -> list[Twinned]:
+        if self.sites and node in self.entered:
+            boxes = self._meant(self.sites.operands[node], boxes)
+        return super().equation(node, boxes)
+
+    def primitive(self, node: Node, boxes: list[Twinned]) -> list[Twinned]:
+        outs = bind(node.eqn, [box.value for box in boxes])
+        if node in self.taped:
+            self._record(node, outs)
+        elif node.name == "stablenum_mark" and (check := self.alarms.get(node.eqn.params["name"])):
+            self._grade(check, boxes[0])
+        if not (self.sites and node in self.twinned and passes_copies(node, self.sites.constants[node])):
+            return list(map(Twinned, outs))
+        return [Twinned(*pair) for pair in zip(outs, self._twins(node, boxes, outs), strict=True)]
+
+    def _twins(self, node: Node, boxes: list[Twinned], outs: list[jax.Array]) -> list[Any]:
+        if node.name == "gather" and np.isinf(node.eqn.params["fill_value"] or 0):
+            return bind(node.eqn, [box.unmasked() for box in boxes], fill_value=0)
+        if all(box.twin is None for box in boxes):
+            return [None] * len(outs)
+        if node.name == "convert_element_type":  # The largest number of a wider dtype would overflow.
+            meant = jnp.isinf(widen(boxes[0].value)) & jnp.isfinite(widen(boxes[0].twin))
+            return [
+                jnp.where(meant, _finite_twin(outs[0]), outs[0])
+                if holds_floats(jax.typeof(outs[0]))
+                else None
+            ]
+        return bind(node.eqn, [box.unmasked() for box in boxes])
+
+    def _record(self, node: Node, outs: list[jax.Array]) -> None:
+        (severities, tapes), number = self.state, self.taped.index(node)
+        at = tuple(self.iteration)
+        tape = [track.at[at].set(out) for track, out in zip(tapes[number], outs, strict=True)]
+        self.state = severities, [*tapes[:number], tape, *tapes[number + 1 :]]
+
+    def _grade(self, check: Check, box: Twinned) -> None:
+        if check.kind == "watch":
+            found = severity(box.unmasked() if check in self.followed else box.value)
+        else:
+            found = jnp.where(jnp.any(box.value), np.int8(Severity.NAN), np.int8(Severity.FINITE))
+        severities, tapes = self.state
+        self.state = severities.at[list(self.alarms).index(check.path)].max(found), tapes

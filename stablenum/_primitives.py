@@ -1,0 +1,275 @@
+"""What stablenum knows about each primitive: one row for each, and no other list of them.
+
+Rows go by name, because JAX does not export every primitive and some exist in one version only.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+from collections.abc import Callable
+
+
+class Kind(enum.Enum):
+    IDENTITY = "returns its operands"
+    MOVE = "only rearranges elements"
+    CHOICE = "yields one of its operands' elements, by their values"
+    ELEMENTWISE = "computes each element from those at the same position"
+    REDUCTION = "combines many elements of an operand into each result"
+    PRODUCT = "sums products of the elements of two operands"
+    MATRIX = "factorizes or solves"
+    LOGIC = "makes booleans or integers"
+    CALL = "passes its operands to one inner jaxpr"
+    CONTROL = "a loop, a branch or a map over shards"
+    EFFECT = "has a side effect that a replay must not repeat"
+    OPAQUE = "any result element may depend on any operand element"
+
+
+@dataclasses.dataclass(frozen=True)
+class Domain:
+    """Where a function of one real operand has a value and a slope.
+
+    Attributes:
+      name: what users call the function.
+      low, high: the ends of the operands for which it has a value.
+      singular: in words, where it has no finite slope.
+      safe: the name of the safe function that stands in for it.
+    """
+
+    name: str
+    singular: str
+    low: float = -math.inf
+    high: float = math.inf
+    safe: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """One row.
+
+    Attributes:
+      flow: the rule in `_replay/flow.py` that says which operand elements each result depends on.
+      extremum: 1 for a maximum and -1 for a minimum, whose losers are not passed on.
+      body: for a call, the parameter that holds its jaxpr.
+      own_rule: whether a call has a derivative rule of its own, so that its body is never differentiated.
+      linear: whether its derivative has no coefficient that could be singular.
+      tame: whether it is never the first to leave the finite numbers.
+      exact: whether, given room in the result's dtype, each element stays finite, infinite or NaN.
+      copies: whether an infinite result is an operand's, perhaps with another sign or dtype.
+      sums: whether it is linear in each float operand, so that scaling them shows the size of an overflow.
+      grows: whether finite operands can make it overflow by an amount that is not known.
+      log2_size: log2 of the magnitude of its true result, from its operands and its parameters.
+      underflows: whether nonzero operands can make a zero that should not be one.
+      keeps_zero: whether a zero result can come from a zero operand.
+      pole: whether its value is infinite wherever its slope is.
+    """
+
+    kind: Kind
+    flow: str = ""
+    extremum: int = 0
+    body: str = ""
+    own_rule: bool = False
+    linear: bool = False
+    tame: bool = False
+    exact: bool = False
+    copies: bool = False
+    sums: bool = False
+    grows: bool = False
+    log2_size: Callable[..., float] | None = None
+    underflows: bool = False
+    keeps_zero: bool = False
+    pole: bool = False
+    domain: Domain | None = None
+
+
+def _kind(kind: Kind, **shared: object) -> Callable[..., Op]:
+    return lambda **own: Op(kind, **{**shared, **own})  # type: ignore[arg-type]
+
+
+_identity = _kind(Kind.IDENTITY, linear=True, tame=True, copies=True, keeps_zero=True)
+_move = _kind(Kind.MOVE, flow="move", linear=True, tame=True, copies=True, keeps_zero=True)
+_choice = _kind(Kind.CHOICE, tame=True, copies=True, keeps_zero=True)
+_each = _kind(Kind.ELEMENTWISE, flow="elementwise")
+_sum = _kind(Kind.REDUCTION, linear=True, grows=True, keeps_zero=True)
+_product = _kind(Kind.PRODUCT, sums=True, grows=True, keeps_zero=True)
+_matrix = _kind(Kind.MATRIX, flow="matrix")
+
+
+def _log2(x: complex) -> float:
+    return math.log2(abs(x))
+
+
+def _size_of_sum(x: complex, y: complex, **_: object) -> float:
+    return 1 + math.log2(abs(x) / 2 + abs(y) / 2)
+
+
+def _size_of_operand(x: complex, **_: object) -> float:
+    return _log2(x)
+
+
+def _size_of_square(x: complex, **_: object) -> float:
+    return 2 * _log2(x)
+
+
+def _size_of_exp(x: complex, **_: object) -> float:
+    return x.real / math.log(2)
+
+
+def _unit(name: str, safe: str | None) -> Domain:
+    return Domain(name, "at 1 or -1", -1, 1, safe)
+
+
+# Primitives that share a row stand together, separated by spaces.
+_ROWS: dict[str, Op] = {
+    """copy name stop_gradient pvary preduced optimization_barrier layout_constraint relayout stage device_put
+    sharding_constraint reshard with_memory_space_constraint xla_metadata_value reduced_vary_cast
+    reduced_vary_cast_p vary_unreduced_cast vary_unreduced_cast_p stablenum_mark""": _identity(),
+    "nonbatchable nondifferentiable nondifferentiable_backward": _identity(),  # Equinox's.
+    """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice pad reshape rev select_n slice split
+    squeeze stack tile transpose unstack scatter""": _move(),
+    """all_gather all_gather_invariant all_gather_reduced all_to_all ragged_all_to_all pbroadcast
+    ppermute""": _move(),
+    "maybe_set select_if_vmap": _move(),  # Equinox's.
+    "gather": _move(flow="gather", tame=False),  # An index out of range gives NaN.
+    "clamp": _choice(flow="clamp"),
+    "sort": _choice(flow="sort", linear=True),
+    "top_k approx_top_k": _choice(flow="top_k", linear=True),
+    "max": _choice(flow="elementwise", extremum=1),
+    "min": _choice(flow="elementwise", extremum=-1),
+    "reduce_max": _choice(flow="reduce", extremum=1),
+    "reduce_min": _choice(flow="reduce", extremum=-1),
+    "cummax": _choice(flow="cumulative", extremum=1),
+    "cummin": _choice(flow="cumulative", extremum=-1),
+    "reduce_window_max": _choice(flow="window", extremum=1),
+    "reduce_window_min": _choice(flow="window", extremum=-1),
+    "scatter-max": _choice(flow="scatter", extremum=1),
+    "scatter-min": _choice(flow="scatter", extremum=-1),
+    "pmax": _choice(flow="collective", extremum=1),
+    "pmin": _choice(flow="collective", extremum=-1),
+    "neg": _each(linear=True, tame=True, exact=True, keeps_zero=True),
+    "conj": _each(linear=True, tame=True, exact=True, copies=True),
+    "real imag complex": _each(linear=True, tame=True, copies=True),
+    "floor ceil round": _each(linear=True, tame=True, exact=True),
+    "sign": _each(linear=True, tame=True, keeps_zero=True),
+    "tanh erf atan asinh": _each(tame=True, keeps_zero=True),
+    "bessel_i0e bessel_i1e": _each(tame=True),
+    "logistic erfc": _each(tame=True, underflows=True),
+    "abs": _each(exact=True, copies=True, keeps_zero=True, log2_size=_size_of_operand),
+    "convert_element_type": _each(
+        linear=True, exact=True, copies=True, underflows=True, keeps_zero=True, log2_size=_size_of_operand
+    ),
+    "reduce_precision": _each(
+        linear=True, copies=True, underflows=True, keeps_zero=True, log2_size=_size_of_operand
+    ),
+    "add add_any sub": _each(linear=True, keeps_zero=True, log2_size=_size_of_sum),
+    "mul": _each(underflows=True, keeps_zero=True, log2_size=lambda x, y, **_: _log2(x) + _log2(y)),
+    "square": _each(underflows=True, keeps_zero=True, log2_size=_size_of_square),
+    "one_minus_square": _each(log2_size=_size_of_square),
+    "exp": _each(underflows=True, log2_size=_size_of_exp),
+    "expm1": _each(log2_size=_size_of_exp),
+    "exp2": _each(underflows=True, log2_size=lambda x, **_: x.real),
+    "exp2m1": _each(log2_size=lambda x, **_: x.real),
+    "sinh cosh": _each(log2_size=lambda x, **_: abs(x.real) / math.log(2) - 1),
+    "div": _each(
+        underflows=True,
+        keeps_zero=True,
+        pole=True,
+        log2_size=lambda x, y, **_: _log2(x) - _log2(y),
+        domain=Domain("a quotient", "at a divisor at or near 0", safe="safe_divide"),
+    ),
+    "pow": _each(
+        underflows=True,
+        keeps_zero=True,
+        log2_size=lambda x, p, **_: p.real * _log2(x),
+        domain=Domain("a power", "at 0", low=0, safe="safe_power"),
+    ),
+    "integer_pow": _each(
+        underflows=True,
+        keeps_zero=True,
+        pole=True,
+        log2_size=lambda x, *, y: y * _log2(x),
+        domain=Domain("a negative power", "at or near 0", safe="safe_power"),
+    ),
+    "sqrt": _each(keeps_zero=True, domain=Domain("sqrt", "at 0", low=0, safe="safe_sqrt")),
+    "rsqrt": _each(pole=True, domain=Domain("rsqrt", "at or near 0", low=0, safe="safe_rsqrt")),
+    "cbrt": _each(tame=True, keeps_zero=True, domain=Domain("cbrt", "at 0")),
+    "log": _each(pole=True, domain=Domain("log", "at 0", low=0, safe="safe_log")),
+    "log2": _each(pole=True, domain=Domain("log2", "at 0", low=0)),
+    "log1p": _each(pole=True, domain=Domain("log1p", "at -1", low=-1)),
+    "log2p1": _each(pole=True, domain=Domain("log2p1", "at -1", low=-1)),
+    "asin": _each(domain=_unit("arcsin", "safe_arcsin")),
+    "acos": _each(domain=_unit("arccos", "safe_arccos")),
+    "asinpi": _each(domain=_unit("asinpi", None)),
+    "acospi": _each(domain=_unit("acospi", None)),
+    "atanh": _each(pole=True, domain=_unit("arctanh", "safe_arctanh")),
+    "erf_inv": _each(pole=True, domain=_unit("erfinv", None)),
+    "acosh": _each(domain=Domain("arccosh", "at 1", low=1)),
+    "atan2": _each(tame=True, domain=Domain("arctan2", "at the origin", safe="safe_arctan2")),
+    "atan2pi": _each(tame=True, domain=Domain("atan2pi", "at the origin")),
+    "lgamma": _each(pole=True, domain=Domain("gammaln", "at a pole")),
+    "digamma": _each(pole=True, domain=Domain("digamma", "at a pole")),
+    "fma fmuladd polynomial": _each(grows=True),
+    """sin cos tan sinpi cospi tanpi atanpi rem nextafter igamma igammac igamma_grad_a polygamma zeta
+    regularized_incomplete_beta random_gamma random_gamma_grad""": _each(),
+    "stablenum_scale stablenum_forward_only": _each(own_rule=True),
+    "reduce_sum": _sum(flow="reduce", sums=True),
+    "cumsum": _sum(flow="cumulative", sums=True),
+    "reduce_window_sum": _sum(flow="window", sums=True),
+    "scatter-add scatter-sub": _sum(flow="scatter"),
+    "psum psum_invariant": _sum(flow="collective"),
+    "reduce_scatter": _sum(flow="reduce_scatter"),
+    "fft": _sum(flow="fft"),
+    "reduce_prod": _sum(flow="reduce", linear=False, underflows=True),
+    "cumprod": _sum(flow="cumulative", linear=False, underflows=True),
+    "scatter-mul scatter-apply": _sum(flow="scatter", linear=False, underflows=True),
+    "cumlogsumexp": Op(Kind.REDUCTION, flow="cumulative"),
+    "reduce reduce_window": Op(Kind.REDUCTION, flow="variadic", grows=True),
+    "select_and_gather_add": Op(Kind.REDUCTION, flow="window", copies=True),
+    "select_and_scatter_add": Op(Kind.REDUCTION, flow="unpool", grows=True),
+    "dot_general": _product(flow="dot"),
+    "ragged_dot_general": _product(flow="ragged_dot"),
+    "scaled_dot": _product(flow="scaled_dot", sums=False),
+    "conv_general_dilated": _product(flow="convolution"),
+    """cholesky cholesky_update eig eigh geqrf geqp3 hessenberg householder_product lu ormqr qr schur svd
+    tridiagonal symmetric_product""": _matrix(),
+    "triangular_solve": _matrix(flow="triangular_solve"),
+    "tridiagonal_solve": _matrix(flow="tridiagonal_solve"),
+    "eq ne lt le gt ge is_finite and or not": Op(Kind.LOGIC, flow="elementwise"),
+    "reduce_or reduce_and": Op(Kind.LOGIC, flow="reduce"),
+    "eq_to le_to lt_to argmax argmin": Op(Kind.LOGIC),
+    "jit remat2 compute_on xla_metadata_call fused_call": Op(Kind.CALL, body="jaxpr"),
+    "call closed_call eval_jaxpr": Op(Kind.CALL, body="call_jaxpr"),
+    "custom_jvp_call custom_vjp_call": Op(Kind.CALL, body="call_jaxpr", own_rule=True),
+    "composite": Op(Kind.CALL, body="jaxpr", own_rule=True),
+    "custom_vmap_call custom_partitioning": Op(Kind.CALL, body="call", own_rule=True),
+    "linear_call": Op(Kind.CALL, body="callee", own_rule=True),
+    "remat_opt": Op(Kind.CALL, body="fwd_jaxpr", own_rule=True),
+    "custom_linear_solve": Op(Kind.CALL, own_rule=True),
+    "scan while cond shard_map": Op(Kind.CONTROL),
+    "debug_print debug_callback io_callback check inspect_sharding dce_sink": Op(Kind.EFFECT),
+    # Foreign code.
+    """pure_callback buffer_callback ffi_call pallas_call call_exported cudnn_fusion scaled_matmul
+    scaled_matmul_wrapper dot_product_attention_fwd dot_product_attention_fwd_wrapper dot_product_attention_bwd
+    dot_product_attention_bwd_wrapper dot_product_attention_fp8_fwd dot_product_attention_fp8_fwd_wrapper
+    dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper""": Op(Kind.OPAQUE),
+    # Mutable arrays.
+    """new_ref empty_ref free_ref freeze get swap addupdate accum_grad_in_ref run_state core_map create_linear
+    pin unpin broadcast_to""": Op(Kind.OPAQUE),
+    # Collectives that are asynchronous or that leave a sum unfinished.
+    """all_gather_start all_gather_done all_gather_reduced_start all_to_all_start all_to_all_done ppermute_start
+    ppermute_done psum_start psum_done psum_invariant_start reduce_scatter_start reduce_scatter_done
+    pbroadcast_start pbroadcast_done pbroadcast_dynamic psend precv pmax_scatter pmin_scatter unreduced_psum
+    unreduced_psum_start unreduced_pmax unreduced_pmin unreduced_reduce_scatter
+    unreduced_reduce_scatter_start""": Op(Kind.OPAQUE),
+    # These have no float operand to follow, or reinterpret one.
+    """bitcast_convert_type iota empty empty2 zeros_like rng_uniform random_poisson select_and_scatter tie
+    unreachable""": Op(Kind.OPAQUE),
+}
+
+OPS = {name: op for names, op in _ROWS.items() for name in names.split()}
+UNKNOWN = Op(Kind.OPAQUE)
+
+
+def op_of(name: str) -> Op:
+    return OPS.get(name, UNKNOWN)

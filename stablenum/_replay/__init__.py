@@ -1,0 +1,1 @@
+"""A traced step and its inputs go in, and the origins of its faults come out."""

@@ -1,0 +1,182 @@
+"""Turns what a replay has read into an `Origin`."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import linecache
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from stablenum import _compat
+from stablenum._jaxpr import source
+from stablenum._jaxpr.nodes import Node
+from stablenum._jaxpr.sites import Site
+from stablenum._jaxpr.source import Frame
+from stablenum._replay import tags
+from stablenum._replay.operands import NEVER, Operands, is_summarised
+from stablenum._replay.replay import Replay
+from stablenum._report import causes, render
+from stablenum._report.report import Origin
+
+STABILIZE_HINT = "Or leave the code as it is and differentiate sn.stabilize(loss)."
+_COMBINATORS = ("chain", "with_extra_args_support")
+_MOST_STEPS = 4
+_UNSTABLE = "unknown: the compiler rounds this operation differently each time it fuses it"
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    """All that a replay has learnt about one fault.
+
+    Attributes:
+      sharding: that of the site's result, where the jaxpr does not give it.
+      repairable: whether `stabilize` would remove every bad output.
+    """
+
+    site: Site
+    operands: Operands
+    iteration: Sequence[int]
+    sharding: jax.sharding.Sharding | None = None
+    became_nan_at: Node | None = None
+    repairable: bool = False
+
+
+def describe(replay: Replay, fault: Fault) -> Origin:
+    site, read = fault.site, fault.operands
+    node, seen = site.node, read.element != NEVER
+    frames = source.stack(node)
+    depth = source.user_depth(frames)
+    user = None if depth is None else frames[depth]
+    library = frames if depth is None else frames[depth + 1 :]
+    via = _via(library)
+    value, *operands = read.numbers() or [math.nan]
+    index, shard = _position(site, int(read.element), fault.sharding)
+    is_input = site.kind in ("argument", "closure")
+    backward = replay.phases.is_backward(node) and not is_input
+    primal = replay.phases.primal(node) if node and backward else None
+    argument = replay.step.input_paths[site.slot] if site.kind == "argument" else ""
+    facts = causes.Facts(
+        kind=site.kind,
+        primitive=None if is_input or node is None else node.name,
+        dtype=site.aval.dtype,
+        value=value,
+        operands=tuple(operands),
+        params=node and node.eqn.params,
+        functions=tuple(filter(None, [*map(_owner, library), primal])),
+        entry=via[0] if via else "",
+        backward=backward,
+        primal=primal,
+        peak=None if np.isnan(read.peak) else float(read.peak),
+        argument=argument,
+        sizes=_indexed_sizes(node),
+    )
+    if seen:
+        cause, hint, details = causes.explain(facts)
+    else:
+        cause, hint, details = f"non-finite {facts.primitive}", "", {"Operands": _UNSTABLE}
+    details = dict(details)
+    if is_summarised(site) and seen and operands:
+        details.setdefault("Operands", "finite ones reach " + " and ".join(map(render.number, operands)))
+    if fault.became_nan_at and value == value:
+        details["Spread"] = "became NaN" + _at(replay, fault.became_nan_at)
+    return Origin(
+        file=user and user.file,
+        line=user and user.line,
+        source=linecache.getline(user.file, user.line).strip() if user else "",
+        stack=tuple(frames),
+        via=via,
+        scope=replay.scope(node),
+        phase="input" if is_input else "backward" if backward else "forward",
+        primitive=facts.primitive,
+        argument=argument or None,
+        dtype=site.aval.dtype.name,
+        shape=tuple(site.aval.shape),
+        count=int(read.count),
+        index=index,
+        value=value if seen else math.nan,
+        operands=facts.operands if seen else (),
+        iteration=tuple(map(int, fault.iteration[: len(node.loops()) if node and not is_input else 0])),
+        shard=shard,
+        cause=cause,
+        details=details,
+        hint=" ".join(filter(None, (hint and f"{hint}.", STABILIZE_HINT if fault.repairable else ""))),
+    )
+
+
+def _position(site: Site, element: int, sharding: Any) -> tuple[tuple[int, ...] | None, dict[str, int]]:
+    if element >= tags.LAST:
+        return None, {}
+    where = np.unravel_index(element, [*(size for _, size in site.shards), *site.aval.shape] or [1])
+    index = tuple(map(int, where[len(site.shards) :][: site.aval.ndim]))
+    shard = {
+        _axis_name(axis): int(i) for (axis, _), i in zip(site.shards, where, strict=False) if axis is not None
+    }
+    return index, shard | _shard_of(sharding or site.aval.sharding, site.aval.shape, index)
+
+
+def _axis_name(axis: Any) -> str:
+    return "device" if _compat.PMAP_AXIS in str(axis) else str(axis)
+
+
+def _shard_of(sharding: Any, shape: Sequence[int], index: Sequence[int]) -> dict[str, int]:
+    """Returns the mesh coordinates of the shard that holds `index`, along the axes that split the array."""
+    shard: dict[str, int] = {}
+    for entry, size, i in zip(getattr(sharding, "spec", ()), shape, index, strict=False):
+        axes = entry if isinstance(entry, tuple) else (entry,) if isinstance(entry, str) else ()
+        sizes = [sharding.mesh.shape[axis] for axis in axes]
+        if math.prod(sizes) > 1:
+            block = np.unravel_index(i // -(-size // math.prod(sizes)), sizes)
+            shard.update(zip(map(_axis_name, axes), map(int, block), strict=True))
+    return shard
+
+
+def _indexed_sizes(node: Node | None) -> tuple[int, ...]:
+    if node is None or node.name != "gather":
+        return ()
+    table: Any = node.eqn.invars[0].aval
+    return tuple(table.shape[axis] for axis in node.eqn.params["dimension_numbers"].start_index_map)
+
+
+def _at(replay: Replay, node: Node | None) -> str:
+    frames, scope = source.stack(node), replay.scope(node)
+    depth = source.user_depth(frames)
+    line = "" if depth is None else f" at {render.place(frames[depth].file, frames[depth].line)}"
+    return (f" in {scope}" if scope else "") + line
+
+
+def _owner(frame: Frame) -> str:
+    """Returns the function's name, or for a nested function the name of the one around it."""
+    name = frame.function.partition(".<locals>")[0].rpartition(".")[2]
+    return "" if name.startswith(("<", "__")) else name.removesuffix("_jvp").lstrip("_")
+
+
+def _via(library: Sequence[Frame]) -> tuple[str, ...]:
+    """Names the public functions on the way: the first, and the last few."""
+    names = []
+    for frame in library:
+        module = source.module_of(frame.file) or ""
+        name = frame.function.partition(".<locals>")[0].removesuffix(".__call__")
+        private = (
+            name.startswith(("_", "<")) or "._" in name or "wrap" in name.lower() or name in _COMBINATORS
+        )
+        if not private and module not in _compat.PLUMBING:
+            names.append(f"{_public(module)}.{name}")
+    names = [name for name, _ in itertools.groupby(names)]
+    # Once inside JAX, its inner calls are of no use to the reader.
+    while len(names) > 1 and names[-2].startswith("jax."):
+        names.pop()
+    return tuple(names if len(names) <= _MOST_STEPS else [names[0], "...", *names[1 - _MOST_STEPS :]])
+
+
+def _public(module: str) -> str:
+    parts = module.replace("._src", "").split(".")
+    if parts[0] == "jax":
+        parts = ["jax", "nn"] if parts[1:] == ["ops", "special"] else parts
+        deep = parts[1:2] == ["scipy"] or parts[2:3] in (["linalg"], ["fft"])
+        return ".".join(parts if deep else parts[:2])
+    return ".".join(parts[:2]) if parts[0] == "flax" else parts[0]

@@ -1,0 +1,239 @@
+"""The two ways to replay a step, behind one question: what reached each check, and where was it born?"""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from stablenum._finite import read_severities
+from stablenum._jaxpr import source
+from stablenum._jaxpr.nodes import Node
+from stablenum._jaxpr.sites import Site
+from stablenum._replay import compiled, host_kernels, tags
+from stablenum._replay.compiled import Followed, Query
+from stablenum._replay.describe import Fault
+from stablenum._replay.host import MOST_ORIGINS, Aim, Birth, Unsuited
+from stablenum._replay.host_control import HostReplay
+from stablenum._replay.kernels import Kernels
+from stablenum._replay.operands import Reader
+from stablenum._replay.replay import RAISED, Options, Replay, ReplayInputs
+from stablenum._replay.tags import Reached
+from stablenum._step.traced import Check
+
+_MOST_MASKED = 16
+_TOO_LONG = "A loop ran too long for the replay to order the faults in its late iterations."
+_SKIPPED = (
+    "The replay skipped iterations of a loop in which the same elements stayed bad. If one was mended there "
+    "and went bad again, the origin is a later one."
+)
+
+
+class Findings(abc.ABC):
+    """What one way of replaying a call has found.
+
+    Attributes:
+      faulty: the checks that a fault reached.
+      infinite: those that hold any bad element, which may be a mere copy of an infinity.
+      patterns: for each bad output, which of its elements are.
+      notes: the reasons to doubt the origins.
+    """
+
+    faulty: set[Check]
+    infinite: set[Check]
+    patterns: dict[Check, int]
+    notes: list[str]
+
+    @abc.abstractmethod
+    def faults(self) -> list[Fault]:
+        """Reads the faults that reached a check, earliest first and one for each site."""
+
+
+def inexact_note(node: Node, problem: str) -> str:
+    why = f"whose rule failed with {problem}" if problem else "whose elements the replay cannot follow"
+    return f"The fault passed through `{node.name}`, {why}. Another fault that entered it could be the guilty one."
+
+
+class HostFindings(Findings):
+    def __init__(
+        self,
+        replay: Replay,
+        kernels: Kernels,
+        options: Options,
+        inputs: ReplayInputs,
+        tick: Callable[[], None],
+        finds_masked: bool = False,
+    ) -> None:
+        avals = [var.aval for node in replay.step.nodes for var in node.eqn.outvars]
+        if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
+            raise Unsuited("the step makes a `jax.Ref` or another value that is no array")
+        self._replay, self._kernels, self._coarse = replay, kernels, options.coarse
+        self._start = functools.partial(HostReplay, replay, kernels, options, inputs, tick=tick)
+        self._aim = Aim(finds_masked)
+        self._first = self._run()
+        arrivals = self._first.arrivals
+        self.faulty = {check for check, arrival in arrivals.items() if arrival.faults}
+        self.infinite = {check for check, arrival in arrivals.items() if arrival.worst}
+        self.patterns = {check: a.pattern for check, a in arrivals.items() if a.pattern is not None}
+        self.notes = [_SKIPPED] if self._first.skipped_with_faults and self.faulty else []
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.notes
+
+    def _run(self, **changes: Any) -> HostReplay:
+        run = self._start(dataclasses.replace(self._aim, **changes))
+        run.go()
+        return run
+
+    def faults(self) -> list[Fault]:
+        reached = _reached(self._first)
+        if not self._coarse and any(birth.width < _size(birth.site) for birth in reached):
+            reached = _reached(self._run(numbered=frozenset(birth.maker for birth in reached)))
+        if not reached:
+            return []
+        first, *others = self._read(reached)
+        birth, arrivals = next(iter(reached)), self._first.arrivals.values()
+        if birth.inexact:
+            self.notes.append(inexact_note(*birth.inexact))
+        became_nan = any(arrival.worst & tags.NAN for arrival in arrivals if arrival.faults)
+        repairable = not any(arrival.unrepairable for arrival in arrivals) and not any(
+            arrival.unrepairable for arrival in self._run(ranking=tags.BY_REPAIR).arrivals.values()
+        )
+        turned = birth.became_nan_at if became_nan else None
+        return [dataclasses.replace(first, became_nan_at=turned, repairable=repairable), *others]
+
+    def masked(self) -> list[Fault]:
+        """Reads the first faults that reach no check, not even behind an earlier one."""
+        arrived = {birth.site for arrival in self._first.arrivals.values() for birth in arrival.faults}
+        candidates: dict[Site, Birth] = {}
+        for birth in self._first.births:
+            if birth.site not in arrived and not _is_deliberate(birth.site):
+                candidates.setdefault(birth.site, birth)
+        while arrived and candidates:
+            run = self._run(outranking=frozenset(candidates))
+            arrived = {birth.site for arrival in run.arrivals.values() for birth in arrival.faults} & set(
+                candidates
+            )
+            candidates = {site: birth for site, birth in candidates.items() if site not in arrived}
+        faults = self._read(dict.fromkeys(list(candidates.values())[: 2 * _MOST_MASKED], 0))
+        return [fault for fault in faults if _is_worth_listing(fault)][:_MOST_MASKED]
+
+    def _read(self, elements: dict[Birth, int]) -> list[Fault]:
+        if not elements:
+            return []
+        run = self._run(keep=frozenset(birth.maker[0] for birth in elements), stops=True)
+        faults = []
+        for birth, element in elements.items():
+            (serial, slot), floor = birth.maker, np.int32(element)
+            kept, cause = run.kept[serial], run.events[serial].cause
+            get = functools.partial(self._kernels.get, region=kept.region, agreed=True)
+            if isinstance(cause, Site):
+                read = get(host_kernels.read_source, None)(kept.outs[0], floor)
+            else:
+                reader = Reader.of(self._replay, cause, slot, measures=not self._coarse)
+                read = get(host_kernels.read_result, reader)(
+                    kept.values, kept.outs, kept.call_operands, floor
+                )
+            sharding = None if kept.region else getattr(kept.outs[slot], "sharding", None)
+            faults.append(Fault(birth.site, jax.device_get(read), birth.iteration, sharding))
+        return faults
+
+
+def _reached(run: HostReplay) -> dict[Birth, int]:
+    """Returns the earliest birth of each site that reached a check, with the first element that did."""
+    pairs = [pair for arrival in run.arrivals.values() for pair in arrival.faults.items()]
+    by_site: dict[Site, tuple[Birth, int]] = {}
+    for birth, element in sorted(pairs, key=lambda pair: (pair[0].number, pair[1])):
+        by_site.setdefault(birth.site, (birth, element))
+    return dict(list(by_site.values())[:MOST_ORIGINS])
+
+
+def _size(site: Site) -> int:
+    return site.aval.size * int(np.prod([size for _, size in site.shards]))
+
+
+def _is_deliberate(site: Site) -> bool:
+    """Libraries keep NaN literals for cases that do not arise, and our safe functions drop overflows."""
+    return site.kind in ("constant", "written") or any(
+        (module := source.module_of(frame.file) or "").startswith("stablenum.") and "_optax" not in module
+        for frame in source.stack(site.node)
+    )
+
+
+def _is_worth_listing(fault: Fault) -> bool:
+    """An infinite input is a mask or a bound."""
+    numbers = fault.operands.numbers()
+    return bool(fault.operands.count) and (fault.site.kind == "operation" or numbers[0] != numbers[0])
+
+
+class CompiledFindings(Findings):
+    """`jit` compiles a function with some static arguments, as the step itself was compiled."""
+
+    def __init__(
+        self, replay: Replay, jit: Callable[..., Any], options: Options, inputs: ReplayInputs
+    ) -> None:
+        self._replay, self._jit, self._options, self._inputs = replay, jit, options, inputs
+        floats = [inputs.arrays[i] for i in replay.sites.arguments]
+        self._follow = jit(compiled.follow, replay, options, not any(read_severities(floats)))
+        self._counts_iterations, self.notes = 1, []
+        self._overview = self._run(-1)
+        if is_saturated(replay, self._overview):
+            self.notes.append(_TOO_LONG)
+            if tags.decode(self._overview.reached().next_fault) == tags.LAST:
+                self._counts_iterations = 0
+                self._overview = self._run(-1)
+        checks: Sequence[Check] = [*replay.step.outputs, *replay.marks.values(), RAISED]
+        rows = {check: Reached(*row) for check, row in zip(checks, self._overview.log.reached, strict=True)}
+        self.faulty = {check for check, row in rows.items() if row.next_fault}
+        self.infinite = {check for check, row in rows.items() if row.worst}
+        self.patterns = dict(zip(replay.step.outputs, map(int, self._overview.patterns), strict=True))
+
+    def _run(self, focus: int, **changes: Any) -> Followed:
+        query = Query(np.int32(focus), np.int32(self._counts_iterations), **changes)
+        return jax.device_get(self._follow(query, self._inputs))
+
+    def faults(self) -> list[Fault]:
+        runs: dict[Site, Followed] = {}
+        run = self._overview
+        for _ in range(MOST_ORIGINS):
+            if not (number := run.reached().next_fault):
+                break
+            if (run := self._run(int(tags.decode(number)))).log.site >= 0:
+                runs.setdefault(self._replay.sites.all[run.log.site], run)
+        if not runs:
+            return []
+        self.notes += notes_on(self._replay, next(iter(runs.values())))
+        shardings = self._replay.shardings
+        on_sharding = shardings.__setitem__ if self._is_sharded() else None
+        read = self._jit(compiled.read, self._replay, self._options, frozenset(runs), on_sharding)
+        faults = []
+        for site, run in runs.items():
+            found = jax.device_get(
+                read(jax.device_get(run.target(not self._counts_iterations)), self._inputs)
+            )
+            faults.append(Fault(site, found.operands, found.iteration, shardings.get(site)))
+        repairable = not self._overview.reached().unrepairable
+        repairable = repairable and not self._run(-1, ranking=tags.BY_REPAIR).reached().unrepairable
+        return [dataclasses.replace(faults[0], repairable=repairable), *faults[1:]]
+
+    def _is_sharded(self) -> bool:
+        given = [x.sharding for x in self._inputs.arrays if isinstance(x, jax.Array)]
+        given += [s for node in self._replay.step.nodes for s in node.eqn.params.get("in_shardings", ())]
+        return any(isinstance(s, jax.NamedSharding) and s.mesh.size > 1 and s.mesh.auto_axes for s in given)
+
+
+def is_saturated(replay: Replay, run: Followed) -> bool:
+    return bool(run.log.clock >= tags.LAST - len(replay.sites.all))
+
+
+def notes_on(replay: Replay, run: Followed) -> list[str]:
+    """Returns the doubts about the fault that a compiled run had in focus."""
+    number = int(run.log.inexact_site)
+    node = replay.sites.all[number].node if number >= 0 else None
+    return [inexact_note(node, run.problems[number])] if node else []

@@ -1,0 +1,200 @@
+"""Loops, branches and shards in the replay that the host drives."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from stablenum._jaxpr.nodes import Node
+from stablenum._jaxpr.sites import Site, holds_floats
+from stablenum._replay import host_kernels, kernels, skipping
+from stablenum._replay.host import HostOperations, Tagged, Unsuited
+from stablenum._replay.kernels import Region
+from stablenum._replay.replay import RAISED
+from stablenum._replay.skipping import Known, Loop, Progress
+from stablenum._step.traced import Check
+
+# In operations. A step no longer than this compiles its whole replay in seconds, and that is exact.
+SHORT_STEP = 1000
+_FEW_TRIPS = 4  # For these, compiling the loop costs more than it saves.
+
+
+class _Stacks:
+    """The results that a `scan` stacks, and their tags."""
+
+    def __init__(self, host: HostOperations, loop: Loop) -> None:
+        self._host, self._loop = host, loop
+        self._avals = [var.aval for var in loop.node.eqn.outvars[loop.arity[1] :]]
+        self.values: list[Any] = [None] * len(self._avals)
+        self._tags: list[Any] = [None] * len(self._avals)
+
+    def write(self, ys: list[Tagged], done: int) -> None:
+        index = np.int32(self._loop.position(done))
+        self.values = [
+            self._host.compute(host_kernels.with_row, aval, stack, y.value, index)
+            for aval, stack, y in zip(self._avals, self.values, ys, strict=True)
+        ]
+        self.write_tags(ys, done, done + 1)
+
+    def write_tags(self, ys: list[Tagged], start: int, stop: int) -> None:
+        rows = np.array(sorted(map(self._loop.position, (start, stop - 1))), np.int32)
+        for i, y in enumerate(ys):
+            if y.tag is not None:
+                static = self._avals[i], self._host.options.coarse
+                self._tags[i] = self._host.compute(
+                    host_kernels.with_tag_rows, static, self._tags[i], y.tag, rows
+                )
+
+    def boxes(self) -> list[Tagged]:
+        return [
+            Tagged(self._host.compute(host_kernels.blank_stack, aval) if stack is None else stack, tag)
+            for aval, stack, tag in zip(self._avals, self.values, self._tags, strict=True)
+        ]
+
+
+class HostReplay(HostOperations):
+    """One run of a step from the host."""
+
+    def cond(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
+        low, high = self.read(host_kernels.extremes, None, boxes[0].value)
+        if low != high:
+            raise Unsuited("the shards take different branches")
+        return self.run(node.bodies[low], boxes[1:])
+
+    def shard_map(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
+        if self.region:
+            raise Unsuited("one `shard_map` is inside another")
+        region, params = Region.of(node), node.eqn.params
+        inside = [
+            Tagged(*self.compute(kernels.enter, (region, spec), box.value, box.tag), box.maker)
+            for box, spec in zip(boxes, params["in_specs"], strict=True)
+        ]
+        self.region = region
+        outs = self.run(node.bodies[0], inside)
+        self.region = None
+        return [
+            Tagged(*self.compute(kernels.leave, (region, spec, self.options.coarse), box.value, box.tag))
+            for box, spec in zip(outs, params["out_specs"], strict=True)
+        ]
+
+    def scan(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
+        """Runs each iteration in which something happens, and skips over the others."""
+        loop = Loop(self.replay, self.options, node, self._watched(node))
+        fixed, carried = loop.arity
+        consts, carry, xs = boxes[:fixed], boxes[fixed : fixed + carried], boxes[fixed + carried :]
+        stacks, done = _Stacks(self, loop), 0
+        ys = [Tagged(None)] * len(stacks.values)
+        # That faults which one iteration has left in place stay there is likely, but not certain.
+        may_assume = self.replay.body.size > SHORT_STEP or self.aim.finds_masked or self.options.coarse
+        settled = False
+        while done != loop.length:
+            if self._may_skip(loop, done, carry, settled):
+                done, carry = self._skip(loop, done, consts, carry, xs, ys if settled else None, stacks)
+                if done == loop.length:
+                    break
+            self._check_effort()
+            self.iteration.append(loop.position(done))  # type: ignore[arg-type]
+            outs = self._iterate_once(loop, consts, carry, xs)
+            self.iteration.pop()
+            if outs is None:
+                break
+            settled = may_assume and all(map(self._has_same_tags, outs, [*carry, *ys]))
+            carry, ys = outs[:carried], outs[carried:]
+            stacks.write(ys, done)
+            done += 1
+        return [*carry, *stacks.boxes()]
+
+    loop = scan
+
+    def _iterate_once(
+        self, loop: Loop, consts: list[Tagged], carry: list[Tagged], xs: list[Tagged]
+    ) -> list[Tagged] | None:
+        """Returns the results of one iteration, or None if a `while` has ended."""
+        node = loop.node
+        if loop.length is not None:
+            return self.run(node.bodies[0], [*consts, *carry, *map(self._row, xs)])
+        test, body = node.bodies
+        going = self.run(test, node.operands_of(test, [*consts, *carry]))[0].value
+        all_go, any_goes = self.read(host_kernels.extremes, None, going)
+        if not any_goes:
+            return None
+        outs = self.run(body, node.operands_of(body, [*consts, *carry]))
+        if all_go:
+            return outs
+        return [
+            Tagged(*self.compute(host_kernels.select, self.options.coarse, going, new[:2], old[:2]))
+            for new, old in zip(outs, carry, strict=True)
+        ]
+
+    def _row(self, x: Tagged) -> Tagged:
+        index = np.int32(self.iteration[-1])
+        value = self.compute(host_kernels.row, None, x.value, index)
+        if x.tag is None or not holds_floats(_aval(value)) or not self.severity(value):
+            return Tagged(value)
+        return Tagged(value, self.compute(host_kernels.row, None, x.tag, index))
+
+    def _has_same_tags(self, new: Tagged, old: Tagged) -> bool:
+        if new.tag is None or old.tag is None:
+            return new.tag is old.tag
+        return bool(self.read(host_kernels.same_tags, None, new.tag, old.tag))
+
+    def _watched(self, node: Node) -> tuple[Check | Site, ...]:
+        inside = [inner for body in node.bodies for inner in body.walk()]
+        names = [inner.eqn.params["name"] for inner in inside if inner.name == "stablenum_mark"]
+        checks = [self.replay.marks[name] for name in dict.fromkeys(names) if name in self.replay.marks]
+        sites = [site for inner in inside for site in self.sites.results[inner].values()]
+        return (*checks, RAISED, *(sites if self.aim.finds_masked else ()))
+
+    def _may_skip(self, loop: Loop, done: int, carry: list[Tagged], settled: bool) -> bool:
+        """Skipping is exact while all is finite. Past that it takes an iteration that changed no tag."""
+        if loop.length is None:
+            worthwhile = done >= _FEW_TRIPS or loop.node.bodies[1].size <= SHORT_STEP
+        else:
+            worthwhile = loop.length - done > _FEW_TRIPS
+        return worthwhile and (settled or all(box.tag is None for box in carry))
+
+    def _check_effort(self) -> None:
+        size = self.replay.body.size
+        is_last_resort = self.aim.finds_masked or self.options.coarse
+        if len(self.events) > 40 * size + (100 if is_last_resort else 2) * SHORT_STEP:
+            raise Unsuited("too many iterations of a loop hold a NaN or an infinity")
+
+    def _skip(
+        self,
+        loop: Loop,
+        done: int,
+        consts: list[Tagged],
+        carry: list[Tagged],
+        xs: list[Tagged],
+        ys: list[Tagged] | None,
+        stacks: _Stacks,
+    ) -> tuple[int, list[Tagged]]:
+        """Skips the iterations that keep the bad elements of the carry, and those of `ys` if given."""
+        ys = ys or [Tagged(None)] * len(stacks.values)
+        known = Known(
+            [None if y.tag is None else y.value for y in ys],
+            np.array([self.worst.get(item, 0) for item in loop.watched], np.int8),
+        )
+        end = self.kernels.get_loop(skipping.skip, loop, self.region)(
+            [box.value for box in consts],
+            Progress(np.int32(done), [box.value for box in carry], stacks.values),
+            [x.value for x in xs],
+            [x.tag for x in xs if x.tag is not None],
+            known,
+            self.inputs.tapes,
+            list(map(np.int32, self.iteration)),
+        )
+        stop = int(self.read(host_kernels.extremes, None, end.done)[1])
+        if stop == done:
+            return done, carry
+        stacks.values = end.ys
+        stacks.write_tags(ys, done, stop)
+        if any(box.tag is not None for box in (*carry, *ys)):
+            self.skipped_with_faults = True
+        return stop, [Tagged(value, box.tag) for value, box in zip(end.carry, carry, strict=True)]
+
+
+def _aval(value: Any) -> Any:
+    return jax.typeof(value.stacked if isinstance(value, kernels.Shards) else value)

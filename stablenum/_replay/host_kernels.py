@@ -1,0 +1,153 @@
+"""The functions that a replay from the host compiles. The first argument of each is static.
+
+A coarse tag is one scalar for a whole array. It is spread over the bad elements only inside a kernel, where the
+compiler need not store it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from stablenum._finite import severity, widen
+from stablenum._jaxpr.evaluate import bind, select_lanes
+from stablenum._jaxpr.sites import SiteKind, holds_floats
+from stablenum._mesh import largest, manual_axes, spread_like, vary
+from stablenum._replay import operands, rules, skipping, tags
+from stablenum._replay.tags import NONE, Ranking, Tag
+
+
+def apply(signature: rules.Signature, *values: jax.Array) -> list[jax.Array]:
+    with signature.eqn.ctx.manager:
+        return bind(signature.eqn, values)
+
+
+def constrain(sharding: jax.NamedSharding, value: jax.Array, tag: Tag | None) -> tuple[jax.Array, Tag | None]:
+    place = jax.sharding.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint
+    value = place(value, jax.NamedSharding(sharding.mesh, sharding.spec))
+    return value, None if tag is None else same_tag(None, tag, value)
+
+
+def same_tag(_: None, tag: Tag, out: jax.Array) -> Tag:
+    return spread_like(tag, out) if tag.ndim else tag
+
+
+def _spread(coarse: bool, value: jax.Array, tag: Tag | None) -> Tag | None:
+    if tag is None or not coarse:
+        return tag
+    return jnp.where(jnp.isfinite(widen(value)), NONE, tag) if holds_floats(jax.typeof(value)) else None
+
+
+def _gathered(coarse: bool, tag: Tag | None) -> Tag | None:
+    return jnp.max(tag, initial=NONE) if coarse and tag is not None else tag
+
+
+def _unpack(numbers: jax.Array) -> tuple[rules.Stamp, Ranking]:
+    """The host sends one array, as each costs a transfer to every device."""
+    return rules.Stamp(*numbers[:2].astype(jnp.int32), numbers[2]), Ranking(*numbers[3:])
+
+
+def tag_source(static: tuple[SiteKind, bool], value: jax.Array, numbers: jax.Array) -> Tag | None:
+    kind, coarse = static
+    return _gathered(coarse, rules.tag_source(kind, value, *_unpack(numbers)))
+
+
+def tag_results(
+    static: tuple[rules.Rule, bool],
+    values: list[jax.Array],
+    given: list[Tag | None],
+    outs: list[jax.Array],
+    numbers: dict[int, jax.Array],
+    ranking: jax.Array,
+) -> tuple[list[Tag | None], rules.Problem]:
+    rule, coarse = static
+    given = [_spread(coarse, x, tag) for x, tag in zip(values, given, strict=True)]
+    stamps = {slot: _unpack(own)[0] for slot, own in numbers.items()}
+    ranking = next(iter(numbers.values()))[3:] if numbers else ranking
+    found, problem = rules.tag_results(rule, values, given, outs, stamps, Ranking(*ranking))
+    return [_gathered(coarse, tag) for tag in found], problem
+
+
+# What the host reads. Each result is the same on all shards.
+
+
+def worst_element(_: None, value: jax.Array) -> jax.Array:
+    return largest(severity(value).astype(jnp.int32), manual_axes())
+
+
+def extremes(_: None, value: jax.Array) -> jax.Array:
+    """Returns the least and the greatest element of a predicate or an index."""
+    value = jnp.asarray(value, jnp.int32)
+    return largest(jnp.stack([-value.min(), value.max()]), manual_axes()) * jnp.array([-1, 1])
+
+
+def news(_: None, tag: Tag, number: jax.Array) -> jax.Array:
+    """Returns the largest tag, and whether any has `number` or a later one."""
+    lanes = [tag, jnp.where((tag != 0) & (tag & tags.NUMBER <= tags.encode(number)), jnp.uint32(1), NONE)]
+    found = tags.reduce_together(lanes, [NONE, NONE], lambda a, b: list(map(lax.max, a, b)))
+    return largest(jnp.stack(found), manual_axes())
+
+
+def reached(static: tuple[bool, bool], value: jax.Array, tag: Tag, after: jax.Array) -> jax.Array:
+    allow_inf, coarse = static
+    return largest(tags.reached(allow_inf, _spread(coarse, value, tag), after), manual_axes())
+
+
+def pattern(_: None, value: jax.Array) -> jax.Array:
+    return tags.pattern(value)
+
+
+def read_source(_: None, value: jax.Array, floor: jax.Array) -> operands.Operands:
+    found = operands.read_source(value, floor)
+    return operands.from_first_shard(found, found.element, manual_axes())
+
+
+def read_result(reader: operands.Reader, *args: Any) -> operands.Operands:
+    found = operands.read_result(reader, *args)
+    return operands.from_first_shard(found, found.element, manual_axes())
+
+
+# Loops and branches.
+
+
+def row(_: None, x: jax.Array, index: jax.Array) -> jax.Array:
+    return skipping.row(x, index) if x.ndim else x  # A coarse tag serves every row.
+
+
+def with_row(aval: Any, stack: jax.Array | None, y: jax.Array, index: jax.Array) -> jax.Array:
+    """Writes one result of a `scan`. A new stack gets the sharding of its first row."""
+    return skipping.with_row(spread_like(y, aval) if stack is None else stack, y, index)
+
+
+def blank_stack(aval: Any) -> jax.Array:
+    return skipping.blank_stack(aval)
+
+
+def with_tag_rows(static: tuple[Any, bool], stack: Tag | None, tag: Tag, rows: jax.Array) -> Tag:
+    """Gives one tag to the rows of a stack from `rows[0]` to `rows[1]`."""
+    aval, coarse = static
+    if coarse:
+        return tag if stack is None else jnp.maximum(stack, tag)
+    index = spread_like(jnp.arange(aval.shape[0]), aval, (0,))
+    return jnp.where(
+        (rows[0] <= index) & (index <= rows[1]), spread_like(tag, aval), NONE if stack is None else stack
+    )
+
+
+def same_tags(_: None, a: Tag, b: Tag) -> jax.Array:
+    return ~skipping.on_any_shard(a != b)
+
+
+def select(coarse: bool, going: jax.Array, new: tuple[Any, Any], old: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Keeps the old value and tag in the lanes of a loop that have finished."""
+    value = select_lanes(going, new[0], old[0])
+    if new[1] is None and old[1] is None:
+        return value, None
+    pair: list[ArrayLike] = [
+        tags.blank(x) if tag is None else _spread(coarse, x, tag) for x, tag in (new, old)
+    ]  # type: ignore[misc]
+    return value, _gathered(coarse, select_lanes(going, *vary(pair)))

@@ -1,0 +1,241 @@
+"""Searches for the origins of a call's bad outputs, and writes the report."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from stablenum import _compat
+from stablenum._finite import Severity
+from stablenum._jaxpr import source
+from stablenum._replay.describe import describe
+from stablenum._replay.findings import CompiledFindings, Findings, HostFindings
+from stablenum._replay.host import Unsuited
+from stablenum._replay.host_control import SHORT_STEP
+from stablenum._replay.kernels import Kernels
+from stablenum._replay.replay import RAISED, Options, Replay, ReplayInputs
+from stablenum._report.report import Origin, Report
+from stablenum._step.step import summary
+from stablenum._step.traced import Check, TracedStep
+
+
+class Failure(NamedTuple):
+    """What the real run gave.
+
+    Attributes:
+      bad: the checks that it failed, with the worst of their elements.
+      patterns: for those outputs that could still be read, which of their elements are bad.
+      raised: whether the step raised by itself, and so gave nothing.
+    """
+
+    bad: Mapping[Check, Severity]
+    patterns: Mapping[Check, int]
+    raised: bool = False
+
+
+class Explanation(NamedTuple):
+    report: Report
+    intended: frozenset[Check] = frozenset()  # Their infinities are mere copies, and no failure.
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Lifts, in this thread, the user's settings that would stop our own NaNs and transfers."""
+    with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+        yield
+
+
+class Explainer:
+    """Explains the failures of one traced step, and keeps what it compiles for the next."""
+
+    def __init__(self, step: TracedStep) -> None:
+        self.step, self.kernels = step, Kernels(step.placement.compiler_options)
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
+
+    @functools.cached_property
+    def replay(self) -> Replay:
+        return Replay(self.step)
+
+    def jit(self, fn: Callable[..., Any], *static: Hashable) -> Callable[..., Any]:
+        if (fn, static) not in self._compiled:
+            options = dict(self.step.placement.compiler_options)
+            self._compiled[fn, static] = jax.jit(functools.partial(fn, *static), compiler_options=options)
+        return self._compiled[fn, static]
+
+    def explain(self, inputs: ReplayInputs, failure: Failure, finds_masked: bool) -> Explanation:
+        """This raises no `Exception`: what goes wrong in here must not hide the user's failure."""
+        return OriginSearch(self, inputs, failure, finds_masked).run()
+
+
+class OriginSearch:
+    """The search for one report. With `finds_masked` it looks for masked faults at once, and not on demand."""
+
+    def __init__(
+        self, explainer: Explainer, inputs: ReplayInputs, failure: Failure, finds_masked: bool
+    ) -> None:
+        self.explainer, self.inputs, self.failure = explainer, inputs, failure
+        self.finds_masked, self.options = finds_masked or failure.raised, Options(raised=failure.raised)
+        self.notes: list[str] = []
+        self._for_masked: HostFindings | None = None
+        self._context = jax.sharding.get_mesh(), jax.config.jax_enable_x64
+
+    def run(self) -> Explanation:
+        if self.explainer.step.changes_a_ref:
+            self.notes.append(
+                "The step changes a `jax.Ref` in place, so it cannot be replayed. Pass arrays instead."
+            )
+            return self._without_origin()
+        try:
+            self.inputs = self.inputs._replace(arrays=self.explainer.step.placement.put(self.inputs.arrays))
+            findings = self._replay()
+            return self._conclude(findings) if findings else self._without_origin()
+        except Exception as error:
+            self.notes.append(f"The replay failed: {summary(error)}")
+            return self._without_origin()
+
+    def _without_origin(self) -> Explanation:
+        return Explanation(Report(outputs=_paths(self.failure.bad), notes=tuple(self.notes)))
+
+    # Three attempts. Each of the later ones is made only if it may do better.
+
+    def _replay(self) -> Findings | None:
+        from_host, error = self._attempt("replay", self._from_host)
+        if from_host and self._agrees(from_host):
+            return from_host
+        if not (error and _compat.is_out_of_memory(error)):
+            whole, error = self._attempt("compiled replay", self._compiled)
+            if whole and (not from_host or self._agrees(whole) or self._has_same_checks(whole)):
+                return whole
+        if from_host:
+            return from_host
+        self.options = Options(self.failure.raised, mutes_callbacks=self.failure.raised, coarse=True)
+        return self._attempt("coarse replay", self._from_host)[0]
+
+    def _attempt(self, name: str, replay: Callable[[], Findings]) -> tuple[Findings | None, str | None]:
+        try:
+            return replay(), None
+        except Unsuited as reason:
+            if self.options.coarse:
+                self.notes.append(f"The {name} could not be made, as {reason}.")
+            return None, None
+        except Exception as error:  # Only its text is kept, since its traceback holds the arrays.
+            self.notes.append(f"The {name} failed: {summary(error)}")
+            return None, summary(error)
+
+    def _from_host(self, finds_masked: bool | None = None) -> HostFindings:
+        explainer, finds_masked = self.explainer, self.finds_masked if finds_masked is None else finds_masked
+        findings = HostFindings(
+            explainer.replay, explainer.kernels, self.options, self.inputs, lambda: None, finds_masked
+        )
+        if finds_masked:
+            self._for_masked = findings
+        return findings
+
+    def _compiled(self) -> CompiledFindings:
+        return CompiledFindings(self.explainer.replay, self.explainer.jit, self.options, self.inputs)
+
+    # Whether a replay is the real run.
+
+    def _intended(self, findings: Findings) -> frozenset[Check]:
+        copies = findings.infinite - findings.faulty
+        return frozenset(
+            c for c, worst in self.failure.bad.items() if worst is Severity.INFINITE and c in copies
+        )
+
+    def _differences(self, findings: Findings) -> tuple[list[Check], list[Check]]:
+        """Returns the checks that only the real run failed, and those that only the replay did."""
+        if self.failure.raised:
+            return [], []
+        intended, step = self._intended(findings), self.explainer.step
+        missed = [c for c in self.failure.bad if c not in findings.faulty and c not in intended]
+        extra = [
+            c for c in (*step.outputs, *step.alarms) if c in findings.faulty and c not in self.failure.bad
+        ]
+        return missed, extra
+
+    def _has_same_checks(self, findings: Findings) -> bool:
+        return not any(self._differences(findings))
+
+    def _agrees(self, findings: Findings) -> bool:
+        """Tells whether the very same elements went bad, and nothing was assumed that need not be."""
+        if (
+            isinstance(findings, HostFindings)
+            and not findings.is_exact
+            and self.explainer.replay.body.size <= SHORT_STEP
+        ):
+            return self.failure.raised
+        same = all(findings.patterns.get(check) == real for check, real in self.failure.patterns.items())
+        return same and self._has_same_checks(findings)
+
+    # The report.
+
+    def _conclude(self, findings: Findings) -> Explanation:
+        replay, intended = self.explainer.replay, self._intended(findings)
+        failed = [check for check in self.failure.bad if check not in intended]
+        if not failed and not self.finds_masked:
+            return Explanation(Report(), intended)
+        missed, extra = self._differences(findings)
+        # A fault that only the replay has explains nothing.
+        faults = [] if (missed or extra) and len(missed) == len(failed) else findings.faults()
+        origins = tuple(describe(replay, fault) for fault in faults)
+        if missed or extra:
+            self.notes.append(_mismatch(missed, extra, bool(origins)))
+        masked: Any = self._masked(self.notes.append) if self.finds_masked else self._masked_later
+        taped = self.inputs.tapes is not None
+        notes = tuple(
+            dict.fromkeys([*self.notes, *findings.notes, *replay.notes(self.options, taped, bool(origins))])
+        )
+        if self.failure.raised:
+            return Explanation(
+                Report(outputs=(RAISED.path,), origins=_suspects(origins, masked), notes=notes)
+            )
+        return Explanation(
+            Report(outputs=_paths(failed), origins=origins, notes=notes, masked=masked), intended
+        )
+
+    def _masked(self, complain: Callable[[str], Any]) -> tuple[Origin, ...]:
+        try:
+            findings = self._for_masked or self._from_host(finds_masked=True)
+            return tuple(describe(self.explainer.replay, fault) for fault in findings.masked())
+        except Unsuited as reason:
+            complain(f"Masked faults were not looked for, as {reason}.")
+        except Exception as error:
+            complain(f"The search for masked faults failed: {summary(error)}")
+        return ()
+
+    def _masked_later(self) -> tuple[Origin, ...]:
+        mesh, x64 = self._context
+        with undisturbed(), jax.set_mesh(mesh), jax.enable_x64(x64):
+            return self._masked(functools.partial(warnings.warn, stacklevel=4))
+
+
+def _paths(checks: Any) -> tuple[str, ...]:
+    return tuple(check.path for check in checks)
+
+
+def _suspects(reached: Sequence[Origin], masked: Sequence[Origin]) -> tuple[Origin, ...]:
+    """Picks the fault behind an error that the step raised itself.
+
+    A solver rejects a NaN step and pads its results with infinities of its own, so what reaches the
+    outputs says little. A fault in the user's code says most.
+    """
+
+    def in_user_code(origin: Origin) -> bool:
+        inner = [frame for frame in origin.stack if source.package_of(frame) not in source.FRAMEWORKS]
+        return origin.phase == "input" or (bool(inner) and inner[-1].file == origin.file)
+
+    computed = [origin for origin in reached if origin.operands and origin.primitive != "select_n"]
+    return (*filter(in_user_code, [*reached, *masked]), *computed)[:1]
+
+
+def _mismatch(missed: list[Check], extra: list[Check], explained: bool) -> str:
+    what = f"did not reproduce the fault in {missed[0].path}" if missed else f"also broke {extra[0].path}"
+    return (
+        f"The replay {what}{', so the origin may be incomplete' if explained else ''}. The step may be "
+        "nondeterministic, or the fault may depend on how the compiler fuses and rounds operations."
+    )

@@ -1,0 +1,1 @@
+"""Reports as plain data and as words. Nothing here traces or runs a step."""

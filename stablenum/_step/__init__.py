@@ -1,0 +1,1 @@
+"""Any call as one traced function of flat arrays."""
