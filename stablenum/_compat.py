@@ -107,13 +107,14 @@ _JITTED = type(jax.jit(abs))
 
 
 def is_jit(step: object) -> bool:
-    return isinstance(step, _JITTED)
+    """A copy of a jitted function runs, but cannot `trace`, so it counts as a wrapper."""
+    return isinstance(step, _JITTED) and hasattr(step, "_fun")
 
 
 def static_arguments(step: object) -> tuple[Sequence[int], Sequence[str]]:
     """Returns the `static_argnums` and `static_argnames` of a `jax.jit` or an `nnx.jit`."""
     jitted: Any = getattr(step, "jitted_fn", step)
-    state = jitted.__getstate__() if is_jit(jitted) else {}
+    state = jitted.__getstate__() if isinstance(jitted, _JITTED) else {}
     return state.get("static_argnums", ()), state.get("static_argnames", ())
 
 

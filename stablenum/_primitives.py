@@ -62,6 +62,7 @@ class Op:
       log2_size: log2 of the magnitude of its true result, from its operands and its parameters.
       underflows: whether nonzero operands can make a zero that should not be one.
       keeps_zero: whether a zero result can come from a zero operand.
+      drops_nan: whether some operands give a number although another is NaN, as in `1 ** nan`.
       pole: whether its value is infinite wherever its slope is.
     """
 
@@ -79,6 +80,7 @@ class Op:
     log2_size: Callable[..., float] | None = None
     underflows: bool = False
     keeps_zero: bool = False
+    drops_nan: bool = False
     pole: bool = False
     domain: Domain | None = None
 
@@ -179,12 +181,14 @@ _ROWS: dict[str, Op] = {
         domain=Domain("a quotient", "at a divisor at or near 0", safe="safe_divide"),
     ),
     "pow": _each(
+        drops_nan=True,
         underflows=True,
         keeps_zero=True,
         log2_size=lambda x, p, **_: p.real * _log2(x),
         domain=Domain("a power", "at 0", low=0, safe="safe_power"),
     ),
     "integer_pow": _each(
+        drops_nan=True,
         underflows=True,
         keeps_zero=True,
         pole=True,
@@ -210,9 +214,10 @@ _ROWS: dict[str, Op] = {
     "lgamma": _each(pole=True, domain=Domain("gammaln", "at a pole")),
     "digamma": _each(pole=True, domain=Domain("digamma", "at a pole")),
     "fma fmuladd polynomial": _each(grows=True),
-    """sin cos tan sinpi cospi tanpi atanpi rem nextafter igamma igammac igamma_grad_a polygamma zeta
-    regularized_incomplete_beta random_gamma random_gamma_grad""": _each(),
-    "stablenum_scale stablenum_forward_only": _each(own_rule=True),
+    "sin cos tan sinpi cospi tanpi atanpi rem": _each(),
+    """nextafter igamma igammac igamma_grad_a polygamma zeta regularized_incomplete_beta random_gamma
+    random_gamma_grad""": _each(drops_nan=True),
+    "stablenum_scale stablenum_forward_only": _each(drops_nan=True),
     "reduce_sum": _sum(flow="reduce", sums=True),
     "cumsum": _sum(flow="cumulative", sums=True),
     "reduce_window_sum": _sum(flow="window", sums=True),
@@ -262,6 +267,8 @@ _ROWS: dict[str, Op] = {
     pbroadcast_start pbroadcast_done pbroadcast_dynamic psend precv pmax_scatter pmin_scatter unreduced_psum
     unreduced_psum_start unreduced_pmax unreduced_pmin unreduced_reduce_scatter
     unreduced_reduce_scatter_start""": Op(Kind.OPAQUE),
+    # What `pmap` does on several hosts.
+    "host_local_array_to_global_array global_array_to_host_local_array": Op(Kind.OPAQUE),
     # These have no float operand to follow, or reinterpret one.
     """bitcast_convert_type iota empty empty2 zeros_like rng_uniform random_poisson select_and_scatter tie
     unreachable""": Op(Kind.OPAQUE),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 quick = settings(
-    max_examples=8, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=20, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 
 

@@ -1,5 +1,6 @@
 """Helpers for the tests of the checker, `stabilize` and the optimizers."""
 
+import contextlib
 import os
 import pathlib
 import subprocess
@@ -33,6 +34,22 @@ def blamed(step, *args):
     assert report.origin and report.origin.source.endswith("# guilty"), str(report)
     assert not report.notes, str(report)
     return report.origin
+
+
+@contextlib.contextmanager
+def compilations():
+    """Lists the programs that are lowered meanwhile, each of which is then compiled or read from the cache."""
+    seen = []
+
+    def listen(event, _, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def assert_close(got, want, rtol=1e-5, atol=1e-6):

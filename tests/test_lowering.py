@@ -4,14 +4,12 @@ import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
-from stablenum._checker.policy import Policy
-from stablenum._checker.runner import Runner
 
 import stablenum as sn
+from stablenum._guard.plan import measure
 
 TX = optax.chain(
     sn.record_health("grads"),
@@ -34,15 +32,9 @@ def train(w, x):
     return w + updates, sn.health(state)
 
 
-def fast_path(w, x):
-    runner = Runner(jax.grad(loss), Policy())
-    layout, _, _ = runner.planner.flatten((np.ones(w.shape, "f"), np.ones(x.shape, "f")), {})
-    return runner.compiled(layout, frozenset(), [], w, x)
-
-
 FUNCTIONS = {
     "optimizers and stabilize": train,
-    "guard's fast path": fast_path,
+    "guard's check": lambda w, x: measure((0, 1), [w, x]),
     "checked, with both passes of the replay": sn.checked(jax.grad(loss), locate=True),
 }
 

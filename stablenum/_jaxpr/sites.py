@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -40,6 +41,11 @@ class Site:
     slot: int
     aval: jax.core.ShapedArray
     shards: tuple[tuple[Any, int], ...]
+
+    @property
+    def size(self) -> int:
+        """How many elements it has on all shards."""
+        return self.aval.size * math.prod(size for _, size in self.shards)
 
 
 class _Constant(NamedTuple):

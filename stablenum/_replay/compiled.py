@@ -160,36 +160,34 @@ class FollowFaults(SiteEvaluator[Tagged]):
     def source(self, site: Site, box: Tagged) -> Tagged:
         if self.inputs_finite and site.kind == "argument":
             return box
-        return Tagged(
-            box.value, rules.tag_source(site.kind, box.value, self._stamp(site), self.query.ranking)
-        )
+        rule, ranking = rules.SiteRule(site.kind), self.query.ranking
+        return Tagged(box.value, rules.tag_result(rule, box.value, None, [], self._stamp(site), ranking))
 
     def operate(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
         values, given = [box.value for box in boxes], [box.tag for box in boxes]
         outs, sites = self.apply(node, values), self.sites.results[node]
         if node.op.kind is Kind.IDENTITY or keeps_severity(node):
             return [Tagged(out, same_tag(tag, out)) for out, tag in zip(outs, given, strict=False)]
-        if not sites and all(tag is None for tag in given):
-            return list(map(Tagged, outs))
-        stamps = {slot: self._stamp(site) for slot, site in sites.items()}
-        arrays = [
-            x if isinstance(jax.typeof(x), jax.core.ShapedArray) else np.int32(0) for x in (*values, *outs)
-        ]
-        found, problem = rules.tag_results(
-            self.replay.rule(node),
-            arrays[: len(values)],
-            given,
-            self._twin(node, values) or arrays[len(values) :],
-            stamps,
-            self.query.ranking,
-        )
+        (rule, site_rule), ranking = self.replay.rules(node), self.query.ranking
+        arrays, problem = list(map(_array_or_zero, values)), rules.Problem()
+        found: list[Tag | None] = [None] * len(outs)
+        if any(tag is not None for tag in given):
+            found, problem = rules.inherited_tags(rule, arrays, given, list(map(_array_or_zero, outs)), ranking)
         if sites and (problem or not node.op.flow):
-            number = next(iter(sites.values())).number
-            self.problems[number] = problem
-            for tag in (tag for tag in given if tag is not None):
-                through = jnp.where(jnp.any(tag & FOCUS != 0), number, -1)
-                self.state = self.state._replace(inexact_site=jnp.maximum(self.state.inexact_site, through))
+            self._note_inexact(next(iter(sites.values())), given, problem)
+        needed = arrays if site_rule.reads_operands else []
+        for slot, out in enumerate(self._twin(node, values) or outs):
+            passes = node.op.kind is not Kind.MOVE or problem
+            if slot in sites or (passes and found[slot] is not None and holds_floats(jax.typeof(out))):
+                stamp = self._stamp(sites[slot]) if slot in sites else rules.Stamp(0, 0, NONE)
+                found[slot] = rules.tag_result(site_rule, out, found[slot], needed, stamp, ranking)
         return [Tagged(*pair) for pair in zip(outs, found, strict=True)]
+
+    def _note_inexact(self, site: Site, given: list[Tag | None], problem: rules.Problem) -> None:
+        self.problems[site.number] = problem
+        for tag in (tag for tag in given if tag is not None):
+            through = jnp.where(jnp.any(tag & FOCUS != 0), site.number, -1)
+            self.state = self.state._replace(inexact_site=jnp.maximum(self.state.inexact_site, through))
 
     def _twin(self, node: Node, values: list[jax.Array]) -> list[jax.Array] | None:
         """Computes a product again, in a form that the compiler cannot tell is the same.
@@ -239,6 +237,11 @@ class FollowFaults(SiteEvaluator[Tagged]):
 
     def merge(self, axes: tuple[Any, ...]) -> None:
         self.state = largest(self.state, axes)
+
+
+def _array_or_zero(x: Any) -> ArrayLike:
+    """A `jax.Ref` has no elements for a rule to read."""
+    return x if isinstance(jax.typeof(x), jax.core.ShapedArray) else np.int32(0)
 
 
 def same_tag(tag: Tag | None, out: jax.Array) -> Tag | None:
@@ -316,9 +319,7 @@ class ReadOperands(SiteEvaluator[Any]):
         outs = self.apply(node, boxes)
         for slot, site in self.sites.results[node].items():
             if site in self.wanted:
-                values = [
-                    jnp.asarray(x) if isinstance(jax.typeof(x), jax.core.ShapedArray) else 0 for x in boxes
-                ]
+                values = [jnp.asarray(_array_or_zero(x)) for x in boxes]
                 reader = Reader.of(self.replay, node, slot)
                 found = operands.read_result(reader, values, outs, self.call_operands, self.target.element)
                 self._keep(site, outs[slot], found)

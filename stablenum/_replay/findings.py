@@ -72,6 +72,9 @@ class HostFindings(Findings):
         avals = [var.aval for node in replay.step.nodes for var in node.eqn.outvars]
         if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
             raise Unsuited("the step makes a `jax.Ref` or another value that is no array")
+        read = {id(atom) for node in replay.body.nodes for atom in node.eqn.invars}
+        pairs = zip((*replay.body.invars, *replay.body.constvars), (*inputs.arrays, *replay.body.consts), strict=True)
+        kernels = kernels.beside([x for var, x in pairs if id(var) in read])
         self._replay, self._kernels, self._coarse = replay, kernels, options.coarse
         self._start = functools.partial(HostReplay, replay, kernels, options, inputs, tick=tick)
         self._aim = Aim(finds_masked)
@@ -93,7 +96,7 @@ class HostFindings(Findings):
 
     def faults(self) -> list[Fault]:
         reached = _reached(self._first)
-        if not self._coarse and any(birth.width < _size(birth.site) for birth in reached):
+        if not self._coarse and any(birth.width < birth.site.size for birth in reached):
             reached = _reached(self._run(numbered=frozenset(birth.maker for birth in reached)))
         if not reached:
             return []
@@ -152,10 +155,6 @@ def _reached(run: HostReplay) -> dict[Birth, int]:
     for birth, element in sorted(pairs, key=lambda pair: (pair[0].number, pair[1])):
         by_site.setdefault(birth.site, (birth, element))
     return dict(list(by_site.values())[:MOST_ORIGINS])
-
-
-def _size(site: Site) -> int:
-    return site.aval.size * int(np.prod([size for _, size in site.shards]))
 
 
 def _is_deliberate(site: Site) -> bool:

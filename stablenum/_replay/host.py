@@ -9,11 +9,13 @@ from __future__ import annotations
 import bisect
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.typing import ArrayLike
@@ -25,7 +27,7 @@ from stablenum._jaxpr.sites import Site, holds_floats, keeps_severity
 from stablenum._mesh import is_on_one_cpu
 from stablenum._primitives import Kind
 from stablenum._replay import host_kernels, rules, tags
-from stablenum._replay.kernels import Kernel, Kernels, Region
+from stablenum._replay.kernels import Filled, Kernel, Kernels, Region
 from stablenum._replay.replay import Options, Replay, ReplayInputs, SiteEvaluator, is_muted
 from stablenum._replay.tags import FOCUS, NAN, NONE, Ranking, Reached
 from stablenum._step.traced import Check
@@ -38,11 +40,38 @@ Maker = tuple[int, int]  # Which event of the run made a value, and which of its
 
 
 class Tagged(NamedTuple):
-    """A value and its tags. None stands for all zeros."""
+    """A value and its tags. None stands for all zeros.
+
+    Attributes:
+      largest: the largest tag, if that is known.
+    """
 
     value: Any
     tag: Any = None
     maker: Maker | None = None
+    largest: np.uint32 = ~NONE
+
+
+def spoilt(aval: Any, tag: np.uint32, maker: Maker | None = None) -> Tagged:
+    """Returns an array that is NaN throughout for one reason, as most are after a bad loss. It takes no memory."""
+    return Tagged(Filled(aval.dtype.type(np.nan), aval), Filled(tag, aval), maker, tag)
+
+
+def _spreads_nan(node: Node) -> bool:
+    """Tells whether one operand that is NaN throughout makes every result so."""
+    op, avals = node.op, [atom.aval for atom in (*node.eqn.invars, *node.eqn.outvars)]
+    if not all(holds_floats(a) and a.size and np.isnan(_real_nan(a.dtype)) for a in avals):
+        return False
+    if op.kind in (Kind.MOVE, Kind.IDENTITY):
+        return len(node.eqn.invars) == 1 and "axis_name" not in node.eqn.params
+    keeps_nan = not op.drops_nan or bool(node.eqn.params.get("y"))  # Of the whole powers, only the 0th drops it.
+    return keeps_nan and op.flow in ("elementwise", "reduce", "cumulative", "dot")
+
+
+@functools.cache
+def _real_nan(dtype: np.dtype) -> np.float32:
+    """The narrowest dtypes have no NaN, and a complex one has several."""
+    return np.float32(dtype.type(np.nan) if jnp.issubdtype(dtype, jnp.floating) else 0)
 
 
 class Event(NamedTuple):
@@ -143,13 +172,15 @@ class HostOperations(SiteEvaluator[Tagged]):
         self.kept: dict[int, Kept] = {}
         self.worst: dict[Check | Site, Severity] = {}
         self.skipped_with_faults = False
+        self._ranks_by_repair = aim.ranking != Ranking()
+        self._may_fill = not (options.coarse or aim.outranking)
         self._ranking = np.array(aim.ranking, np.uint32)
         self._clock, self._last_event = 0, max(aim.keep) if aim.stops else math.inf
 
     def go(self) -> None:
-        boxes = self.visit(self.sites.arguments, list(map(self.lift, self.inputs.arrays)))
         wanted = {check.position: [check] for check in self.replay.step.outputs}
         with contextlib.suppress(_AllKept):
+            boxes = self.visit(self.sites.arguments, list(map(self.lift, self.inputs.arrays)))
             self._run(self.replay.body, boxes, wanted)
 
     # Kernels.
@@ -162,6 +193,8 @@ class HostOperations(SiteEvaluator[Tagged]):
         return np.asarray(self.kernels.get(fn, static, self.region, agreed=True)(*args))
 
     def severity(self, value: Any) -> int:
+        if isinstance(value, Filled):
+            return Severity.NAN
         if not self.region and (not isinstance(value, jax.Array) or is_on_one_cpu(value)):
             return host_severity(value)
         return int(self.read(host_kernels.worst_element, None, value))
@@ -224,10 +257,10 @@ class HostOperations(SiteEvaluator[Tagged]):
 
     def constrain(self, boxes: list[Tagged], shardings: Sequence[Any] | None) -> list[Tagged]:
         def constrain(box: Tagged, sharding: Any) -> Tagged:
-            if not isinstance(sharding, jax.NamedSharding):
+            if not isinstance(sharding, jax.NamedSharding) or isinstance(box.value, Filled):
                 return box
             value, tag = self.compute(host_kernels.constrain, sharding, box.value, box.tag)
-            return Tagged(value, tag, box.maker)
+            return box._replace(value=value, tag=tag)
 
         return list(map(constrain, boxes, shardings)) if shardings else boxes
 
@@ -255,76 +288,102 @@ class HostOperations(SiteEvaluator[Tagged]):
         maker = self._record(Event(site), [], [box.value]), 0
         if not self.severity(box.value):
             return Tagged(box.value, None, maker)
-        birth, stamp = self._expect(site, maker)
-        self._note(birth)
-        static = site.kind, self.options.coarse
-        return Tagged(box.value, self.compute(host_kernels.tag_source, static, box.value, stamp), maker)
+        return self._finish(None, site, rules.SiteRule(site.kind), Tagged(box.value, None, maker), [])
 
     def operate(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
         values, given = [box.value for box in boxes], [box.tag for box in boxes]
+        event, avals = Event(node, tuple(box.maker for box in boxes)), [var.aval for var in node.eqn.outvars]
+        tagged = any(tag is not None for tag in given)
+        if tagged and (tag := self._spoils_all(node, boxes)):
+            serial = self._record(event, values, [spoilt(aval, tag).value for aval in avals])
+            self.worst.update(dict.fromkeys(self.sites.results[node].values(), Severity.NAN))
+            return [spoilt(aval, tag, (serial, slot)) for slot, aval in enumerate(avals)]
         outs = self.apply(node, values)
-        serial = self._record(Event(node, tuple(box.maker for box in boxes)), values, outs)
-        found = self._tag(node, serial, values, given, outs)
-        return [
-            Tagged(out, tag, (serial, slot)) for slot, (out, tag) in enumerate(zip(outs, found, strict=True))
-        ]
-
-    def _tag(
-        self, node: Node, serial: int, values: list[Any], given: list[Any], outs: list[Any]
-    ) -> list[Any]:
-        sites, tagged = self.sites.results[node], any(tag is not None for tag in given)
-        if not sites and not tagged:
-            return [None] * len(outs)
+        serial, sites = self._record(event, values, outs), self.sites.results[node]
+        results = [Tagged(out, None, (serial, slot)) for slot, out in enumerate(outs)]
         if node.op.kind is Kind.IDENTITY or keeps_severity(node):
-            return [
-                tag if tag is None or node.op.exact else self.compute(host_kernels.same_tag, None, tag, out)
-                for tag, out in zip(given, outs, strict=False)
-            ]
-        floats = [holds_floats(var.aval) for var in node.eqn.outvars]
-        severities = [self.severity(out) if real else 0 for out, real in zip(outs, floats, strict=True)]
-        if any(floats) and not any(severities):
-            return [None] * len(outs)
-        births, stamps = {}, {}
-        for slot, site in sites.items():
-            self.worst[site] = max(self.worst.get(site, Severity.FINITE), Severity(severities[slot]))
-            births[slot], stamps[slot] = self._expect(
-                site, (serial, slot), sum(b.width for b in births.values())
-            )
-        static = self.replay.rule(node), self.options.coarse
-        found, problem = self.compute(
-            host_kernels.tag_results, static, values, given, outs, stamps, self._ranking
-        )
-        for slot, birth in births.items():
-            if severities[slot]:
-                worst, born = self.read(host_kernels.news, None, found[slot], np.int32(birth.number))
-                if born:
-                    self._note(birth)
-                self._follow(node, worst, problem)
-        return [
-            tag if bad or not real else None for tag, bad, real in zip(found, severities, floats, strict=True)
-        ]
+            return [self._like(result, box, node) for result, box in zip(results, boxes, strict=False)]
+        if not tagged and not any(self.severity(outs[slot]) for slot in sites):
+            return results
+        found, problem = self._inherit(node, boxes, outs) if tagged else ([None] * len(outs), "")
+        site_rule = self.replay.rules(node)[1]
+        needed = values if site_rule.reads_operands else []
+        for slot, tag in enumerate(found):
+            results[slot] = results[slot]._replace(tag=tag)
+            if holds_floats(avals[slot]) and avals[slot].size and (tag is not None or slot in sites):
+                results[slot] = self._finish(node, sites.get(slot), site_rule, results[slot], needed, problem)
+        return results
 
-    def _expect(self, site: Site, maker: Maker, offset: int = 0) -> tuple[Birth, np.ndarray]:
-        """Numbers the faults that a site may be about to make."""
-        number = self._clock + offset
-        size = site.aval.size * math.prod(size for _, size in site.shards)
-        if self.aim.numbered is None:
-            numbered = size <= _MOST_NUMBERED and number + size < tags.LAST // 2
-        else:
-            numbered = maker in self.aim.numbered and number + size < tags.LAST - _MOST_NUMBERED
-        numbered = numbered and not self.options.coarse
+    def _like(self, result: Tagged, operand: Tagged, node: Node) -> Tagged:
+        """Gives a result the tags of an operand that it equals."""
+        tag = operand.tag
+        if tag is not None and not node.op.exact:
+            tag = self.compute(host_kernels.same_tag, None, tag, result.value)
+        return result._replace(tag=tag, largest=operand.largest)
+
+    def _spoils_all(self, node: Node, boxes: list[Tagged]) -> np.uint32 | None:
+        """Returns the tag of every result element, if an operand that is NaN throughout settles that."""
+        whole = [box.tag.element for box in boxes if isinstance(box.tag, Filled)]
+        if not whole or not _spreads_nan(node) or (tag := max(whole)) < max(
+            box.largest for box in boxes if box.tag is not None
+        ):
+            return None
+        # A zero in a cotangent would make the fault repairable there.
+        tangents = [boxes[i] for i in self.replay.rules(node)[0].tangents]
+        return None if tag & tags.UNREPAIRABLE and not all(isinstance(box.tag, Filled) for box in tangents) else tag
+
+    def _inherit(self, node: Node, boxes: list[Tagged], outs: list[Any]) -> tuple[list[Any], str]:
+        rule = self.replay.rules(node)[0]
+        tagged = [(box.tag, atom) for box, atom in zip(boxes, node.eqn.invars, strict=True) if box.tag is not None]
+        if rule.row.kind is Kind.ELEMENTWISE and not rule.absorbs and len(tagged) == 1:
+            ((tag, atom),), out = tagged, node.eqn.outvars[0].aval
+            if holds_floats(atom.aval) and holds_floats(out) and atom.aval.shape == out.shape:
+                return [tag], ""
+        values, given, static = [box.value for box in boxes], [box.tag for box in boxes], (rule, self.options.coarse)
+        return self.compute(host_kernels.inherited_tags, static, values, given, outs, self._ranking)
+
+    def _finish(
+        self,
+        node: Node | None,
+        site: Site | None,
+        rule: rules.SiteRule,
+        box: Tagged,
+        operands: list[Any],
+        problem: str = "",
+    ) -> Tagged:
+        """Gives a result its tags from those that it inherits, and notes what is born and what becomes NaN."""
+        assert box.maker is not None
+        width = self._width(site, box.maker) if site else 1
         bits = FOCUS | NAN if site in self.aim.outranking else NONE
-        birth = Birth(site, maker, tuple(self.iteration), number, size if numbered else 1)
-        return birth, np.array([number, numbered, bits, *self.aim.ranking], np.uint32)
+        numbers = np.array([self._clock, width > 1, bits, *self._ranking], np.uint32)
+        static = rule, self.options.coarse
+        tag, summary = self.compute(host_kernels.tag_result, static, box.value, box.tag, operands, numbers)
+        news = host_kernels.News(*np.asarray(summary.array))
+        if not news.worst:
+            return box._replace(tag=None)
+        if site:
+            self.worst[site] = max(self.worst.get(site, Severity.FINITE), Severity(news.severity))
+        if site and news.born and not self._ranks_by_repair:
+            self.births.append(Birth(site, box.maker, tuple(self.iteration), self._clock, width))
+            self._clock += width
+        if node and news.worst & tags.FAULT and not self._ranks_by_repair:
+            self._follow(node, news.worst, problem)
+        if node and news.worst == ~news.not_least and news.worst & NAN and self._may_fill:
+            aval = node.eqn.outvars[box.maker[1]].aval
+            if jnp.issubdtype(aval.dtype, jnp.floating):  # A complex NaN may have a finite part.
+                return spoilt(aval, news.worst, box.maker)
+        return Tagged(box.value, tag, box.maker, news.worst)
 
-    def _note(self, birth: Birth) -> None:
-        self.births.append(birth)
-        self._clock = birth.number + birth.width
+    def _width(self, site: Site, maker: Maker) -> int:
+        """Returns how many numbers the faults of a site get: one for each element, or one in all."""
+        if self.aim.numbered is None:
+            fits = site.size <= _MOST_NUMBERED and self._clock + site.size < tags.LAST // 2
+        else:
+            fits = maker in self.aim.numbered and self._clock + site.size < tags.LAST - _MOST_NUMBERED
+        return site.size if fits and not self.options.coarse else 1
 
-    def _follow(self, node: Node, worst: np.uint32, problem: rules.Problem) -> None:
+    def _follow(self, node: Node, worst: np.uint32, problem: str) -> None:
         """Notes what became of the fault that leads in an operation's result."""
-        if self.aim.ranking != Ranking() or not worst & tags.FAULT:
-            return
         birth = self._birth_of(worst)
         if birth.maker[0] == len(self.events) - 1:
             return
@@ -350,7 +409,8 @@ class HostOperations(SiteEvaluator[Tagged]):
         arrival = self.arrivals.setdefault(check, Arrival())
         for box in boxes:
             if check.kind == "output":
-                arrival.pattern = int(self.read(host_kernels.pattern, None, box.value))
+                whole = isinstance(box.value, Filled)
+                arrival.pattern = 0 if whole else int(self.read(host_kernels.pattern, None, box.value))
             else:
                 self.worst[check] = max(
                     self.worst.get(check, Severity.FINITE), Severity(self.severity(box.value))
@@ -361,10 +421,11 @@ class HostOperations(SiteEvaluator[Tagged]):
         after = FOCUS | tags.NUMBER | np.uint32(1)
         for _ in range(MOST_ORIGINS):
             static = allow_inf, self.options.coarse
-            seen = Reached(*self.read(host_kernels.reached, static, box.value, box.tag, after))
+            value, tag = (np.float32(np.nan), box.tag.element) if isinstance(box.tag, Filled) else box[:2]
+            seen = Reached(*self.read(host_kernels.reached, static, value, tag, after))
             arrival.worst = max(arrival.worst, seen.worst)
             arrival.unrepairable |= bool(seen.unrepairable)
-            if not seen.next_fault or self.aim.ranking != Ranking():
+            if not seen.next_fault or self._ranks_by_repair:
                 return
             birth = self._birth_of(seen.next_fault)
             element = int(tags.decode(seen.next_fault)) - birth.number

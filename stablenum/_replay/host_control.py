@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from stablenum._jaxpr.nodes import Node
 from stablenum._jaxpr.sites import Site, holds_floats
 from stablenum._replay import host_kernels, kernels, skipping
-from stablenum._replay.host import HostOperations, Tagged, Unsuited
-from stablenum._replay.kernels import Region
+from stablenum._replay.host import HostOperations, Tagged, Unsuited, spoilt
+from stablenum._replay.kernels import Filled, Kernel, Region
 from stablenum._replay.replay import RAISED
 from stablenum._replay.skipping import Known, Loop, Progress
 from stablenum._step.traced import Check
@@ -67,17 +66,20 @@ class HostReplay(HostOperations):
         if self.region:
             raise Unsuited("one `shard_map` is inside another")
         region, params = Region.of(node), node.eqn.params
-        inside = [
-            Tagged(*self.compute(kernels.enter, (region, spec), box.value, box.tag), box.maker)
-            for box, spec in zip(boxes, params["in_specs"], strict=True)
-        ]
+        (body,), coarse = node.bodies, self.options.coarse
+
+        def cross(kernel: Kernel, static: Any, box: Tagged, var: Any) -> Tagged:
+            if isinstance(box.tag, Filled):
+                return spoilt(var.aval, box.largest)
+            value, tag = self.compute(kernel, static, box.value, box.tag)
+            return box._replace(value=value, tag=tag)
+
+        operands = zip(boxes, params["in_specs"], body.invars, strict=True)
+        inside = [cross(kernels.enter, (region, spec), box, var) for box, spec, var in operands]
         self.region = region
-        outs = self.run(node.bodies[0], inside)
+        results = zip(self.run(body, inside), params["out_specs"], node.eqn.outvars, strict=True)
         self.region = None
-        return [
-            Tagged(*self.compute(kernels.leave, (region, spec, self.options.coarse), box.value, box.tag))
-            for box, spec in zip(outs, params["out_specs"], strict=True)
-        ]
+        return [cross(kernels.leave, (region, spec, coarse), box, var) for box, spec, var in results]
 
     def scan(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
         """Runs each iteration in which something happens, and skips over the others."""
@@ -114,7 +116,8 @@ class HostReplay(HostOperations):
         """Returns the results of one iteration, or None if a `while` has ended."""
         node = loop.node
         if loop.length is not None:
-            return self.run(node.bodies[0], [*consts, *carry, *map(self._row, xs)])
+            (body,) = node.bodies
+            return self.run(body, [*consts, *carry, *map(self._row, xs, body.invars[sum(loop.arity) :])])
         test, body = node.bodies
         going = self.run(test, node.operands_of(test, [*consts, *carry]))[0].value
         all_go, any_goes = self.read(host_kernels.extremes, None, going)
@@ -128,16 +131,20 @@ class HostReplay(HostOperations):
             for new, old in zip(outs, carry, strict=True)
         ]
 
-    def _row(self, x: Tagged) -> Tagged:
+    def _row(self, x: Tagged, var: Any) -> Tagged:
+        if isinstance(x.tag, Filled):
+            return spoilt(var.aval, x.largest)
         index = np.int32(self.iteration[-1])
         value = self.compute(host_kernels.row, None, x.value, index)
-        if x.tag is None or not holds_floats(_aval(value)) or not self.severity(value):
+        if x.tag is None or not holds_floats(var.aval) or not self.severity(value):
             return Tagged(value)
         return Tagged(value, self.compute(host_kernels.row, None, x.tag, index))
 
     def _has_same_tags(self, new: Tagged, old: Tagged) -> bool:
         if new.tag is None or old.tag is None:
             return new.tag is old.tag
+        if isinstance(new.tag, Filled) and isinstance(old.tag, Filled):
+            return new.largest == old.largest
         return bool(self.read(host_kernels.same_tags, None, new.tag, old.tag))
 
     def _watched(self, node: Node) -> tuple[Check | Site, ...]:
@@ -193,8 +200,4 @@ class HostReplay(HostOperations):
         stacks.write_tags(ys, done, stop)
         if any(box.tag is not None for box in (*carry, *ys)):
             self.skipped_with_faults = True
-        return stop, [Tagged(value, box.tag) for value, box in zip(end.carry, carry, strict=True)]
-
-
-def _aval(value: Any) -> Any:
-    return jax.typeof(value.stacked if isinstance(value, kernels.Shards) else value)
+        return stop, [box if isinstance(box.tag, Filled) else Tagged(x, box.tag, None, box.largest) for x, box in zip(end.carry, carry, strict=True)]

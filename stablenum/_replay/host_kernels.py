@@ -6,18 +6,19 @@ compiler need not store it.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from stablenum._finite import severity, widen
+from stablenum._finite import Severity, severity, widen
 from stablenum._jaxpr.evaluate import bind, select_lanes
-from stablenum._jaxpr.sites import SiteKind, holds_floats
+from stablenum._jaxpr.sites import holds_floats
 from stablenum._mesh import largest, manual_axes, spread_like, vary
 from stablenum._replay import operands, rules, skipping, tags
+from stablenum._replay.kernels import ForHost
 from stablenum._replay.tags import NONE, Ranking, Tag
 
 
@@ -46,30 +47,45 @@ def _gathered(coarse: bool, tag: Tag | None) -> Tag | None:
     return jnp.max(tag, initial=NONE) if coarse and tag is not None else tag
 
 
-def _unpack(numbers: jax.Array) -> tuple[rules.Stamp, Ranking]:
-    """The host sends one array, as each costs a transfer to every device."""
-    return rules.Stamp(*numbers[:2].astype(jnp.int32), numbers[2]), Ranking(*numbers[3:])
-
-
-def tag_source(static: tuple[SiteKind, bool], value: jax.Array, numbers: jax.Array) -> Tag | None:
-    kind, coarse = static
-    return _gathered(coarse, rules.tag_source(kind, value, *_unpack(numbers)))
-
-
-def tag_results(
+def inherited_tags(
     static: tuple[rules.Rule, bool],
     values: list[jax.Array],
     given: list[Tag | None],
     outs: list[jax.Array],
-    numbers: dict[int, jax.Array],
     ranking: jax.Array,
 ) -> tuple[list[Tag | None], rules.Problem]:
     rule, coarse = static
     given = [_spread(coarse, x, tag) for x, tag in zip(values, given, strict=True)]
-    stamps = {slot: _unpack(own)[0] for slot, own in numbers.items()}
-    ranking = next(iter(numbers.values()))[3:] if numbers else ranking
-    found, problem = rules.tag_results(rule, values, given, outs, stamps, Ranking(*ranking))
+    found, problem = rules.inherited_tags(rule, values, given, outs, Ranking(*ranking))
     return [_gathered(coarse, tag) for tag in found], problem
+
+
+class News(NamedTuple):
+    """What the host learns about a result.
+
+    Attributes:
+      worst: the largest tag.
+      not_least: the complement of the smallest.
+      born: whether any is the site's own.
+    """
+
+    worst: Any
+    not_least: Any
+    born: Any
+    severity: Any
+
+
+def tag_result(
+    static: tuple[rules.SiteRule, bool], out: jax.Array, tag: Tag | None, values: list[jax.Array], numbers: jax.Array
+) -> tuple[Tag | None, ForHost]:
+    """`numbers` holds a stamp and a ranking, as each array costs a transfer to every device."""
+    (site, coarse), x = static, widen(out)
+    number, stride = numbers[:2].astype(jnp.int32)
+    tag = rules.tag_result(site, out, tag, values, rules.Stamp(number, stride, numbers[2]), Ranking(*numbers[3:]))
+    born = (tag != 0) & (tag & tags.NUMBER <= tags.encode(number))
+    lanes = News(tag, ~tag, born, jnp.where(jnp.isnan(x), Severity.NAN.value, jnp.isinf(x)))
+    news = tags.largest_together([spread_like(lane.astype(jnp.uint32), tag) for lane in lanes])
+    return _gathered(coarse, tag), ForHost(largest(jnp.stack(news), manual_axes()))
 
 
 # What the host reads. Each result is the same on all shards.
@@ -83,13 +99,6 @@ def extremes(_: None, value: jax.Array) -> jax.Array:
     """Returns the least and the greatest element of a predicate or an index."""
     value = jnp.asarray(value, jnp.int32)
     return largest(jnp.stack([-value.min(), value.max()]), manual_axes()) * jnp.array([-1, 1])
-
-
-def news(_: None, tag: Tag, number: jax.Array) -> jax.Array:
-    """Returns the largest tag, and whether any has `number` or a later one."""
-    lanes = [tag, jnp.where((tag != 0) & (tag & tags.NUMBER <= tags.encode(number)), jnp.uint32(1), NONE)]
-    found = tags.reduce_together(lanes, [NONE, NONE], lambda a, b: list(map(lax.max, a, b)))
-    return largest(jnp.stack(found), manual_axes())
 
 
 def reached(static: tuple[bool, bool], value: jax.Array, tag: Tag, after: jax.Array) -> jax.Array:

@@ -6,18 +6,20 @@ each is mapped on its own, so that the host can look between any two.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from stablenum._jaxpr.evaluate import mapped_axes, unnamed_axes
 from stablenum._jaxpr.nodes import Node
-from stablenum._mesh import largest, varying_axes
+from stablenum._mesh import largest, spread_like, vary, varying_axes
 
 Kernel = Callable[..., Any]  # Takes one hashable argument, then pytrees of arrays.
 # Compiling is most of a replay's time, and one operation gains little from optimization.
@@ -31,6 +33,23 @@ class Shards:
 
     stacked: jax.Array
     axes: tuple[Any, ...]
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["element"], meta_fields=["aval"])
+@dataclasses.dataclass(frozen=True)
+class Filled:
+    """An array of the shape and the sharding of `aval` with one `element` throughout. Only kernels spell it out."""
+
+    element: np.generic
+    aval: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ForHost:
+    """A result that is the same on all shards, and comes back as a plain array."""
+
+    array: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +91,7 @@ class Region:
         traced: dict[str, Any] = {}
 
         def sorted_by_spec(*given: Any) -> list[list[jax.Array]]:
-            leaves, traced["tree"] = jax.tree.flatten(local(*given))
+            leaves, traced["tree"] = jax.tree.flatten(local(*given), is_leaf=lambda x: isinstance(x, ForHost))
             traced["axes"] = list(map(self._varying, leaves))
             pairs = list(zip(leaves, traced["axes"], strict=True))
             return [[x[None] if axes else x for x, own in pairs if own == axes] for axes in subsets]
@@ -83,7 +102,9 @@ class Region:
         leaves = [Shards(lists[axes].pop(0), axes) if axes else lists[()].pop(0) for axes in traced["axes"]]
         return jax.tree.unflatten(traced["tree"], leaves)
 
-    def _varying(self, x: jax.Array) -> tuple[Any, ...]:
+    def _varying(self, x: jax.Array | ForHost) -> tuple[Any, ...]:
+        if isinstance(x, ForHost):
+            return ()
         return tuple(axis for axis in self.axes if not self.check_vma or axis in varying_axes(x))
 
 
@@ -110,19 +131,27 @@ def leave(static: tuple[Region, PartitionSpec, bool], value: Any, tag: Any) -> A
     return region.run(lambda x, tag: (x, largest(tag, axes)), (value, tag), out_specs=specs)
 
 
+def _spelt_out(x: Any) -> Any:
+    return vary(spread_like(x.element, x.aval), x.aval.mat.varying) if isinstance(x, Filled) else x
+
+
 def _build(
     fn: Kernel, static: Hashable, region: Region | None, agreed: bool, options: tuple[tuple[str, Any], ...]
 ) -> Callable[..., Any]:
-    def kernel(*args: Any) -> Any:
-        bound = functools.partial(fn, static)
-        return (
-            region.run(bound, args, out_specs=PartitionSpec() if agreed else None) if region else bound(*args)
-        )
+    def bound(*args: Any) -> Any:
+        return fn(static, *jax.tree.map(_spelt_out, args, is_leaf=lambda x: isinstance(x, Filled)))
 
-    return jax.jit(kernel, compiler_options=dict(options))
+    def kernel(anchor: jax.Array | None, *args: Any) -> Any:
+        return region.run(bound, args, out_specs=PartitionSpec() if agreed else None) if region else bound(*args)
+
+    return jax.jit(kernel, keep_unused=True, compiler_options=dict(options))
 
 
 _shared = functools.lru_cache(maxsize=4096)(_build)
+
+
+def _zero_on(sharding: jax.NamedSharding) -> jax.Array:
+    return jax.make_array_from_callback((), sharding, lambda _: np.zeros((), np.int8))
 
 
 class Kernels:
@@ -133,6 +162,17 @@ class Kernels:
         self._options = tuple({**quick, **compiler_options}.items())
         self._loop_options = tuple(compiler_options.items())
         self._built: dict[Hashable, Callable[..., Any]] = {}
+        self._anchor: jax.Array | None = None
+
+    def beside(self, arrays: Sequence[Any]) -> Kernels:
+        """Returns these kernels, run on the devices of `arrays` even where they read none of them."""
+        placed = copy.copy(self)
+        shardings = [x.sharding for x in arrays if getattr(x, "committed", False)]
+        if named := [s for s in shardings if isinstance(s, jax.NamedSharding)]:
+            placed._anchor = _zero_on(jax.NamedSharding(named[0].mesh, PartitionSpec()))
+        elif shardings and len(devices := shardings[0].device_set) == 1:
+            placed._anchor = jax.device_put(np.int8(0), *devices)
+        return placed
 
     def get(
         self, fn: Kernel, static: Hashable, region: Region | None, agreed: bool = False
@@ -141,11 +181,11 @@ class Kernels:
         key = fn, static, region, agreed
         if (kernel := self._built.get(key)) is None:
             kernel = self._built[key] = _shared(*key, self._options)
-        return kernel
+        return functools.partial(kernel, self._anchor)
 
     def get_loop(self, fn: Kernel, static: Hashable, region: Region | None) -> Callable[..., Any]:
         """A loop is fully optimized, and is not shared with other steps, which would keep this one alive."""
         key = fn, static, region, False
         if key not in self._built:
             self._built[key] = _build(*key, self._loop_options)
-        return self._built[key]
+        return functools.partial(self._built[key], self._anchor)

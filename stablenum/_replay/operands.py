@@ -76,7 +76,7 @@ class Reader:
     @classmethod
     def of(cls, replay: Replay, node: Node, slot: int, measures: bool = True) -> Reader:
         constants = tuple(kind == "constant" for kind in replay.sites.constants[node])
-        return cls(replay.rule(node), slot, constants, measures and node.op.sums)
+        return cls(replay.rules(node)[0], slot, constants, measures and node.op.sums)
 
 
 def is_summarised(site: Site) -> bool:
@@ -104,7 +104,7 @@ def read_result(
         for x, real, constant in zip(values, floats, reader.constants, strict=True)
     ]
     tag = rules.inherit(rule, flow.Operation(rule.eqn, values, by_value, outs))[0][reader.slot]
-    if rule.born == "constant":
+    if rule.selects:
         return _take(out, tag, [x for x in call_operands if jnp.shape(x) == out.shape], floor)
     if rule.row.kind is Kind.ELEMENTWISE:
         return _take(out, tag, [x for x in values if not jnp.issubdtype(x.dtype, jax.dtypes.extended)], floor)

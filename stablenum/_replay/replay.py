@@ -18,7 +18,7 @@ from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.phases import Phases
 from stablenum._jaxpr.sites import Site, Sites, holds_floats
 from stablenum._primitives import Kind
-from stablenum._replay.rules import Rule, Signature, rule_for
+from stablenum._replay.rules import Rule, Signature, SiteRule, rules_for
 from stablenum._step.step import summary
 from stablenum._step.traced import Check, TracedStep
 
@@ -58,12 +58,12 @@ class Replay:
         self.marks = {check.path: check for check in step.checks if check.kind != "output"}
         self.taped = effects.recordable(self.body)
         self.shardings: dict[Site, jax.sharding.Sharding] = {}  # As the compiler has told them.
-        self._rules: dict[Node, Rule] = {}
+        self._rules: dict[Node, tuple[Rule, SiteRule]] = {}
         self._signatures: dict[Node, Signature] = {}
 
-    def rule(self, node: Node) -> Rule:
+    def rules(self, node: Node) -> tuple[Rule, SiteRule]:
         if node not in self._rules:
-            self._rules[node] = rule_for(node, self.sites, self.phases)
+            self._rules[node] = rules_for(node, self.sites, self.phases)
         return self._rules[node]
 
     def signature(self, node: Node) -> Signature:

@@ -47,51 +47,64 @@ class Signature:
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """All that is static about the tags of one operation.
+    """All that is static about how one operation's results inherit tags.
 
     Attributes:
-      row: its row in the table of primitives, cut down to what tags depend on.
+      row: its row in the table of primitives, cut down to what that depends on.
       signature: None if the primitive and its parameters make no difference.
-      born: the kind of site that its results are, if a fault can be born there.
       tangents: the operands that may be tangents or cotangents.
       absorbs: whether, under `stabilize`, a zero in one of those would stop a NaN in the other.
-      writes: the position of an operand, and the magnitude at which it leaves a written infinity as it is.
       selects: whether the first operand is a predicate, whose tags can stand in for a constant's.
     """
 
     row: Op
     signature: Signature | None
-    born: SiteKind | None
-    tangents: tuple[int, ...] = ()
-    absorbs: bool = False
-    repair: Repair = "never"
-    writes: tuple[int, int] | None = None
-    selects: bool = False
+    tangents: tuple[int, ...]
+    absorbs: bool
+    selects: bool
 
     @property
     def eqn(self) -> Equation:
         return self.signature and self.signature.eqn
 
 
-def rule_for(node: Node, sites: Sites, phases: Phases) -> Rule:
+class SiteRule(NamedTuple):
+    """All that is static about the faults that are born in a result.
+
+    Attributes:
+      kind: that of its site. None if no fault can be born there.
+      copies: whether an infinity that it inherits stays a mere copy.
+      writes: the position of an operand, and the magnitude at which it leaves a written infinity as it is.
+    """
+
+    kind: SiteKind | None
+    copies: bool = True
+    repair: Repair = "never"
+    writes: tuple[int, int] | None = None
+
+    @property
+    def reads_operands(self) -> bool:
+        return self.repair != "never" or self.writes is not None
+
+
+def rules_for(node: Node, sites: Sites, phases: Phases) -> tuple[Rule, SiteRule]:
     op, name, constants = node.op, node.name, sites.constants[node]
-    born = next((site.kind for site in sites.results[node].values()), None)
-    copies = op.copies or not op.flow or (op.flow == "variadic" and flow.only_chooses(node.eqn))
-    absorbs = name in ("mul", "div", "stablenum_scale")
     tangents = tuple(i for i in phases.tangents(node) if name != "div" or i == 0)
+    absorbs = bool(tangents) and name in ("mul", "div", "stablenum_scale")
+    rule = Rule(
+        Op(op.kind, op.flow, op.extremum),
+        None if op.flow == "elementwise" else Signature(node.eqn),
+        tangents if absorbs or op.kind is Kind.PRODUCT else (),
+        absorbs,
+        name == "select_n",
+    )
+    kind = next((site.kind for site in sites.results[node].values()), None)
+    copies = op.copies or not op.flow or (op.flow == "variadic" and flow.only_chooses(node.eqn))
     writes = None
     if name in ("mul", "add", "sub") and "written" in constants:  # As in `inf * ones` and `zeros - inf`.
         writes = 1 - constants.index("written"), 1 if name == "mul" else 0
-    return Rule(
-        Op(op.kind, op.flow, op.extremum, copies=copies),
-        None if op.flow == "elementwise" else Signature(node.eqn),
-        born,
-        tangents if absorbs or op.kind is Kind.PRODUCT else (),
-        absorbs and bool(tangents),
-        _repair(node, phases) if born and phases.is_backward(node) else "never",
-        writes,
-        name == "select_n",
-    )
+    repair = _repair(node, phases) if kind and phases.is_backward(node) else "never"
+    return rule, SiteRule(kind, copies, repair, writes)
 
 
 def _repair(node: Node, phases: Phases) -> Repair:
@@ -122,54 +135,40 @@ class Problem(str):
     """Why a primitive's own rule could not be used."""
 
 
-def _own(kind: SiteKind, out: ArrayLike, stamp: Stamp) -> Tag:
-    number = jnp.minimum(tags.elements(out) * stamp.stride + stamp.number, tags.LAST)
-    return tags.encode(number) | stamp.bits | (_FLAGS.get(kind, FAULT | COMPUTED) | UNREPAIRABLE)
+@functools.partial(jax.jit, static_argnums=0)
+def tag_result(
+    site: SiteRule, out: jax.Array, tag: Tag | None, values: list[jax.Array], stamp: Stamp, ranking: Ranking
+) -> Tag:
+    """Returns the tags of one result from those that it inherits, and blames the site for the rest.
+
+    An argument or a constant is a result that inherits nothing. `values` are needed only if the rule says so.
+    """
+    own = jnp.asarray(NONE)
+    if site.kind:
+        number = jnp.minimum(tags.elements(out) * stamp.stride + stamp.number, tags.LAST)
+        own = tags.encode(number) | stamp.bits | (_FLAGS.get(site.kind, FAULT | COMPUTED) | UNREPAIRABLE)
+    if site.repair != "never":
+        own = tags.mark_repairable(own, _repairable(site.repair, values, out), ranking)
+    copies = abs(widen(values[site.writes[0]])) == site.writes[1] if site.writes else site.copies
+    return tags.pass_on(out, tag, own, copies, ranking)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def tag_source(kind: SiteKind, value: ArrayLike, stamp: Stamp, ranking: Ranking) -> Tag:
-    """Returns the tags of an argument or a constant."""
-    return tags.pass_on(value, None, _own(kind, value, stamp), True, ranking)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def tag_results(
-    rule: Rule,
-    values: list[jax.Array],
-    given: list[Tag | None],
-    outs: list[jax.Array],
-    stamps: dict[int, Stamp],
-    ranking: Ranking,
+def inherited_tags(
+    rule: Rule, values: list[jax.Array], given: list[Tag | None], outs: list[jax.Array], ranking: Ranking
 ) -> tuple[list[Tag | None], Problem]:
-    """Returns the tags of an operation's results, from those that its operands were `given`."""
+    """Returns what each result inherits from the tags that the operands were `given`."""
     if not any(holds_floats(jax.typeof(out)) for out in outs):
         return [_tag_predicate(rule, given, out) for out in outs], Problem()
     floats = [tag if holds_floats(jax.typeof(x)) else None for x, tag in zip(values, given, strict=True)]
-    inherited, problem = inherit(rule, flow.Operation(rule.eqn, values, floats, outs, rule.tangents, ranking))
-    if rule.row.kind is Kind.MOVE and not rule.born and not problem:
-        return inherited, problem
+    found, problem = inherit(rule, flow.Operation(rule.eqn, values, floats, outs, rule.tangents, ranking))
     if rule.selects and (tested := given[0]) is not None:
         # `where(isnan(x), nan, y)` passes on the fault of `x`. Only a healthy test makes a new one.
         tested = spread_like(jnp.where(tested >= FAULT, tested | COMPUTED, NONE), outs[0])
-        inherited = [tested if tag is None else jnp.where(tag == 0, tested, tag) for tag in inherited]
-    copies: ArrayLike = rule.row.copies
-    if rule.writes:
-        copies = abs(widen(values[rule.writes[0]])) == rule.writes[1]
-
-    def tag_of(slot: int, tag: Tag | None) -> Tag | None:
-        out, own = outs[slot], jnp.asarray(NONE)
-        if not holds_floats(jax.typeof(out)) or (tag is None and slot not in stamps):
-            return None
-        if tag is not None and rule.absorbs:
-            tag = tags.mark_repairable(tag, _any_zero([values[i] for i in rule.tangents]), ranking)
-        if rule.born and slot in stamps:
-            own = _own(rule.born, out, stamps[slot])
-            if rule.repair != "never":
-                own = tags.mark_repairable(own, _repairable(rule.repair, values, out), ranking)
-        return tags.pass_on(out, tag, own, copies, ranking)
-
-    return [tag_of(*pair) for pair in enumerate(inherited)], problem
+        found = [tested if tag is None else jnp.where(tag == 0, tested, tag) for tag in found]
+    if rule.absorbs and (tag := found[0]) is not None:
+        found = [tags.mark_repairable(tag, _any_zero([values[i] for i in rule.tangents]), ranking)]
+    return found, problem
 
 
 def inherit(rule: Rule, op: flow.Operation) -> tuple[list[Tag | None], Problem]:

@@ -118,10 +118,14 @@ def reduce_together(
     return lax.reduce(vary(list(lanes)), vary(list(start)), combine, tuple(range(lanes[0].ndim)))
 
 
+def largest_together(lanes: Sequence[Tag]) -> list[jax.Array]:
+    return reduce_together(lanes, [NONE] * len(lanes), lambda a, b: list(map(lax.max, a, b)))
+
+
 def pattern(x: ArrayLike) -> jax.Array:
-    """Returns a checksum of which elements are not finite, to compare a replay's with the real ones."""
+    """Returns a checksum of the finite elements' places, to compare a replay with the real run."""
     spread = (elements(x).astype(jnp.uint32) + 1) * np.uint32(2654435761)
-    return jnp.sum(jnp.where(jnp.isfinite(widen(x)), NONE, spread ^ (spread >> 15)), dtype=jnp.uint32)
+    return jnp.sum(jnp.where(jnp.isfinite(widen(x)), spread ^ (spread >> 15), NONE), dtype=jnp.uint32)
 
 
 class Reached(NamedTuple):
@@ -146,5 +150,5 @@ def reached(allow_inf: bool, tag: Tag, after: ArrayLike) -> jax.Array:
     alarming = jnp.where(tag & (NAN if allow_inf else COMPUTED) != 0, tag, NONE)
     number = alarming & (NUMBER | FOCUS)
     lanes = Reached(tag, jnp.where(number < after, number, NONE), number, alarming & UNREPAIRABLE)
-    found = Reached(*reduce_together(lanes, [NONE] * 4, lambda a, b: list(map(lax.max, a, b))))
+    found = Reached(*largest_together(lanes))
     return jnp.stack(found._replace(element=jnp.where(found.element >= FOCUS, found.element, NONE)))

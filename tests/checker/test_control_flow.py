@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from stablenum._tracer import keys
 
 import stablenum as sn
-from tests.support import blamed, failure
+from tests.support import blamed
 
+pytestmark = pytest.mark.usefixtures("driver")
 XS = jnp.array([4.0, 1.0, -3.0, 9.0, -5.0])
 
 
@@ -107,15 +107,3 @@ def test_a_harmless_nan_in_every_iteration_does_not_hide_other_masked_faults():
 
     masked = sn.diagnose(f, jnp.full(50, -1.0).at[0].set(1)).masked
     assert [(o.primitive, o.iteration) for o in masked] == [("log", (1,)), ("sqrt", ())]
-
-
-def test_a_loop_too_long_for_the_keys_still_gives_the_line_and_says_so(monkeypatch):
-    monkeypatch.setattr(keys, "LAST", 62)
-    jax.clear_caches()
-    try:
-        xs = jnp.ones(60).at[50].set(-1)
-        report = failure(lambda xs: lax.scan(lambda c, x: (c * 0.5 + root(x), None), 0.0, xs)[0], xs).report
-    finally:
-        jax.clear_caches()
-    assert (report.origin.primitive, report.origin.iteration) == ("sqrt", (50,))
-    assert "too long" in report.notes[0]

@@ -13,7 +13,7 @@ from flax.training.train_state import TrainState
 from jax.sharding import NamedSharding, PartitionSpec
 
 import stablenum as sn
-from stablenum._checker import dump
+from stablenum._dump import dump
 from tests.support import assert_close, failure, finish, four_devices, mesh, start_python
 
 BAD = jnp.array([1.0, -1.0, 2.0, 3.0])

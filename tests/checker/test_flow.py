@@ -5,12 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from stablenum._tracer import flow
+from jax.experimental import pallas
 
 import stablenum as sn
+from stablenum import _primitives
+from stablenum._jaxpr.nodes import Body
+from stablenum._replay import flow
 from tests.support import failure
 
 ROWS = jnp.array([3, 0, 3, 1])
+SIZES = jnp.array([1, 3])
 KERNEL = jnp.ones((2, 1, 2))
 
 
@@ -45,11 +49,29 @@ OPERATIONS = {
     "fft": lambda x: abs(jnp.fft.rfft(x)),
     "cholesky": lambda x: jnp.linalg.cholesky(x.reshape(4, 2, 2) + 9 * jnp.eye(2)),
     "solve": lambda x: jnp.linalg.solve(jnp.eye(4) + 1, x),
+    "clamp": lambda x: lax.clamp(0.0, x, 9.0),
+    "top_k": lambda x: lax.top_k(x, 4)[0],
+    "approx_top_k": lambda x: lax.approx_max_k(x, 4)[0],
+    "cummax": lambda x: lax.cummax(x, 1),
+    "max_pool": lambda x: _pool(x, -np.inf, lax.max),
+    "max_pool_gradient": lambda x: jax.vjp(lambda y: lax.reduce_window(y, -np.inf, lax.max, (1, 2), (1, 2), "VALID"), jnp.ones((4, 8)))[1](x)[0],
+    "scatter_apply": lambda x: x.at[ROWS[:2]].apply(jnp.sin),
+    "gamma": lambda x: jax.random.gamma(jax.random.key(0), x),
+    "two_sums": lambda x: lax.reduce((x[:2], x[2:]), (0.0, 0.0), lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 1))[1],
+    "two_pools": lambda x: lax.reduce_window((x, x.T), (0.0, 0.0), lambda a, b: (a[0] + b[0], a[1] * b[1]), (2, 2), (2, 2), "VALID")[0],
+    "upper_solve": lambda x: lax.linalg.triangular_solve(jnp.tri(4).T, x.sum(1)[:, None], left_side=True, lower=False),
+    "right_solve": lambda x: lax.linalg.triangular_solve(jnp.tri(4), x.sum(0)[None], lower=True),
+    "transposed_solve": lambda x: lax.linalg.triangular_solve(jnp.tri(4), x.sum(1)[:, None], left_side=True, lower=True, transpose_a=True),
+    "tridiagonal_solve": lambda x: lax.linalg.tridiagonal_solve(jnp.ones(4), jnp.full(4, 4.0), jnp.ones(4), x),
+    "ragged_rows": lambda x: lax.ragged_dot(x, jnp.ones((2, 4, 3)), SIZES),
+    "ragged_weights": lambda x: lax.ragged_dot(jnp.ones((4, 2)), x.reshape(2, 2, 4), SIZES),
+    "ragged_contraction": lambda x: jax.vjp(lambda w: lax.ragged_dot(x, w, SIZES), jnp.ones((2, 4, 3)))[1](jnp.ones((4, 3)))[0],
+    "scaled_dot": lambda x: lax.scaled_dot(x.astype("bfloat16"), jnp.ones((4, 2), "bfloat16")).astype("float32"),
 }
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_rule(name):
+def test_rule(name, driver):
     operation = OPERATIONS[name]
     ones = jnp.ones((4, 4))
     harmless, guilty = ones.at[0, 0].set(-1), ones.at[3, 2].set(-1)
@@ -65,6 +87,19 @@ def test_rule(name):
     assert not report.notes
 
 
+def test_every_rule_has_a_case():
+    programs = [jax.make_jaxpr(operation)(jnp.ones((4, 4))) for operation in OPERATIONS.values()]
+    tried = {node.op.flow for program in programs for node in Body(program).walk()}
+    in_test_sharding = {"collective", "reduce_scatter"}
+    assert set(flow.RULES) == {op.flow for op in _primitives.OPS.values()} - {""} <= tried | in_test_sharding
+
+
+def test_a_rule_that_fails_is_in_the_report(monkeypatch):
+    monkeypatch.setitem(flow.RULES, "cumulative", lambda op: 1 / 0)
+    report = failure(lambda x: lax.cumprod(jnp.log(x)), jnp.array([2.0, 3.0, 2.0, -1.0, 5.0])).report
+    assert report.origin.primitive == "log" and "ZeroDivisionError" in report.notes[0]
+
+
 def test_a_maximum_inherits_from_the_winner_alone():
     def f(x):
         return jnp.concatenate([jnp.log(x), 1 / x]).max()
@@ -78,7 +113,6 @@ def _primitive():
     jax.interpreters.mlir.register_lowering(
         flip, jax.interpreters.mlir.lower_fun(lambda x: jnp.sqrt(x[::-1]), False)
     )
-    assert flip.name not in flow.ELEMENTWISE
     return flip.bind
 
 
@@ -92,3 +126,28 @@ def test_an_unknown_primitive_passes_a_fault_on_and_the_report_says_so():
     report = sn.diagnose(lambda x: flip(jnp.log(x)), jnp.array([2.0, -1.0]))
     assert report.origin.primitive == "log"
     assert "flip_and_root" in report.notes[0]
+
+
+def _kernel(fn, *arrays):
+    def body(*refs):
+        refs[-1][...] = fn(*(ref[...] for ref in refs[:-1]))
+
+    return pallas.pallas_call(body, jax.ShapeDtypeStruct((3,), jnp.float32), interpret=True)(*arrays)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_opaque_kernel_may_pass_on_a_mask_but_not_hide_an_overflow_behind_it(sign, driver):
+    def f(x):
+        return _kernel(lambda x, mask: sign * jnp.exp(x) + mask[::-1], x, jnp.where(x < 0, -jnp.inf, 0.0))
+
+    assert sn.guard(f)(jnp.array([-1.0, 1.0, 2.0]))[2] == -np.inf
+    origin = failure(f, jnp.array([-1.0, 99.0, 2.0])).report.origin
+    assert (origin.primitive, origin.index) == ("pallas_call", (1,))
+
+
+def test_a_reducer_that_only_chooses_passes_a_mask_on():
+    def least(x):
+        masked = jnp.where(x < 0, jnp.inf, x)
+        return lax.reduce((masked, x), (np.inf, 0.0), lambda a, b: tuple(map(jnp.minimum, a, b)), (0,))
+
+    assert sn.guard(least)(-jnp.ones(3))[0] == np.inf

@@ -13,20 +13,13 @@ import optax
 import pytest
 from flax.training.dynamic_scale import DynamicScale
 from jax.experimental import io_callback
-from stablenum._tracer.survey import Survey
 
 import stablenum as sn
-from stablenum._checker import inquiry
-from tests.support import assert_close, blamed, failure
+from stablenum._replay.compiled import FollowFaults
+from stablenum._replay.host import HostOperations
+from tests.support import assert_close, blamed, compilations, failure
 
 GOOD, BAD = jnp.array([1.0, 4.0]), jnp.array([1.0, -4.0])
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    calls, explain = [], inquiry.Investigator.explain
-    monkeypatch.setattr(inquiry.Investigator, "explain", lambda *a, **k: calls.append(1) or explain(*a, **k))
-    return calls
 
 
 def test_the_error():
@@ -61,14 +54,15 @@ def test_static_arguments_stay_static_and_numbers_do_not_recompile(jitted):
 
 
 @pytest.mark.parametrize("jit", [jax.jit, lambda f: f])
-def test_a_guard_that_goes_on_traces_and_compiles_each_shape_once(jit, monkeypatch):
-    traces, surveys, errors, start = [], [], [], Survey.start
-    monkeypatch.setattr(Survey, "start", lambda *args: surveys.append(1) or start(*args))
+def test_a_guard_that_goes_on_traces_and_compiles_each_shape_once(jit):
+    traces, errors, worse = [], [], BAD * 2
     step = sn.guard(jit(lambda x, rate: traces.append(1) or jnp.log(x) * rate), on_error=errors.append)
-    outs = [step(x, 0.5) for x in (GOOD, BAD, GOOD, BAD * 2, BAD)]
+    outs = [step(x, 0.5) for x in (GOOD, BAD)]
+    with compilations() as later:
+        outs += [step(x, 0.5) for x in (GOOD, worse, BAD)]
     assert [error.step for error in errors] == [1, 3, 4]
     assert [error.report.origin.operands for error in errors] == [(-4,), (-8,), (-4,)]
-    assert (len(traces), len(surveys)) == (1, 1)
+    assert (len(traces), later) == (1, [])
     assert np.isnan(outs[1][1])
 
 
@@ -90,15 +84,14 @@ def test_huge_finite_outputs_are_no_failure(replays):
 
 
 @pytest.mark.parametrize("lag", [0, 2])
-def test_large_donated_buffers_are_reused_but_never_those_of_a_failing_call(lag):
+def test_donated_buffers_go_as_they_would_but_never_those_of_a_failing_call(lag):
     step = sn.guard(jax.jit(lambda w, x: w + jnp.sqrt(x), donate_argnums=0), lag=lag)
-    states = [jnp.zeros(1 << 16)]
-    step(states[0], 1.0)  # The same state twice, as in a warm-up.
+    states = [jnp.zeros(8)]
     with pytest.raises(sn.NonFiniteError) as caught, step:
         for x in (1.0, 1.0, 1.0, 1.0, -1.0, 1.0):
             states.append(step(states[-1], x).block_until_ready())
     assert (caught.value.inputs[0][0] == 4).all()
-    assert any(w.is_deleted() for w in states[:4]) == (jax.default_backend() == "cpu")
+    assert [w.is_deleted() for w in states[:5]] == [True] * 4 + [False]
 
 
 def test_as_a_method():
@@ -149,17 +142,6 @@ def test_bad_options_name_themselves(options):
 def test_inside_a_transformation_it_shows_the_checked_spelling(transform):
     with pytest.raises(TypeError, match=r"jax.jit\(sn.checked\(step\)\)"):
         transform(sn.guard(jnp.sum))(GOOD)
-
-
-def test_an_intended_infinity_costs_one_replay_and_a_nan_there_still_fails(replays):
-    step = sn.guard(
-        lambda best, x: (jnp.where(x < 0, jnp.nan, jnp.minimum(best, jnp.inf)), jnp.inf * jnp.ones(2))
-    )
-    for _ in range(3):
-        step(jnp.float32(jnp.inf), 1.0)
-    assert len(replays) == 1
-    with pytest.raises(sn.NonFiniteError):
-        step(jnp.float32(jnp.inf), -1.0)
 
 
 def test_arithmetic_on_an_infinite_argument_is_a_failure():
@@ -289,13 +271,14 @@ def test_a_fault_that_the_replay_does_not_reproduce_is_raised_with_no_origin():
 
 
 @pytest.mark.parametrize("coarse_works", [True, False])
-def test_a_tracer_that_fails_falls_back_and_never_hides_the_failure(coarse_works, monkeypatch):
-    def start(self, arrays, start=Survey.start):
+def test_a_replay_that_runs_out_of_memory_falls_back_and_never_hides_the_failure(coarse_works, monkeypatch):
+    def go(self, go=HostOperations.go):
         if not (coarse_works and self.options.coarse):
             raise MemoryError("RESOURCE_EXHAUSTED")
-        return start(self, arrays)
+        return go(self)
 
-    monkeypatch.setattr(Survey, "start", start)
+    monkeypatch.setattr(HostOperations, "go", go)
+    monkeypatch.setattr(FollowFaults, "start", lambda *_: pytest.fail("The compiled replay needs more still."))
     report = failure(lambda x: jnp.log(x)[::-1].sum(), BAD).report
     assert report.outputs == ("out",) and "RESOURCE_EXHAUSTED" in report.notes[0]
     assert ("whole arrays" in report.notes[-1]) == coarse_works
@@ -326,7 +309,7 @@ def test_lag_reports_the_first_failure_with_its_own_inputs(steps):
 
 
 def test_a_lagging_guard_that_is_never_flushed_warns(monkeypatch):
-    monkeypatch.setattr("stablenum._checker.guard._is_ready", lambda call: False)
+    monkeypatch.setattr("stablenum._guard.guard._is_ready", lambda call: False)
     guarded = sn.guard(functools.partial(jnp.sqrt), lag=2)
     guarded(BAD)
     with pytest.warns(UserWarning, match="flush"):
@@ -345,12 +328,14 @@ def test_the_debugging_settings_of_jax_do_not_disturb_the_report(setting, value)
         assert [origin.primitive for origin in report.masked] == ["sqrt"]
 
 
-def test_a_buffer_that_an_unjudged_call_holds_is_not_reused(monkeypatch):
-    monkeypatch.setattr("stablenum._checker.guard._is_ready", lambda call: False)
-    step = sn.guard(jax.jit(lambda w, x: w + jnp.sqrt(x), donate_argnums=0), lag=1)
-    state = jnp.ones(1 << 16)
-    step(state, 1.0)
-    bad = step(state, -1.0)
-    with pytest.raises(sn.NonFiniteError) as caught:
-        step(bad, 1.0)
-    assert (caught.value.inputs[0][0] == 1).all() and caught.value.report.origin.primitive == "sqrt"
+def test_a_failed_chex_assertion_is_a_failure_like_any_other(tmp_path):
+    def step(x):
+        chex.assert_tree_all_finite(jnp.log(x))
+        return x
+
+    errors = []
+    sn.guard(step, on_error=errors.append, dump=tmp_path, first_step=4)(BAD)
+    (error,) = errors
+    assert not isinstance(error, sn.NonFiniteError) and isinstance(error, AssertionError)
+    assert (error.step, error.report.origin.operands, error.inputs[0][0].tolist()) == (4, (-4,), [1, -4])
+    assert sn.load_dump(error.dump).report == error.report

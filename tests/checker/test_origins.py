@@ -1,4 +1,4 @@
-"""The contract's definition of an origin."""
+"""What counts as an origin."""
 
 import jax
 import jax.numpy as jnp
@@ -137,7 +137,7 @@ def test_two_calls_that_share_a_cached_trace_are_told_apart():
     blamed(f, X)
 
 
-def test_fused_multiply_add_is_reproduced_or_admitted():
+def test_a_fault_that_only_fusion_makes():
     def f(a, b):
         return jnp.sqrt(a * a - b * b)  # guilty
 
@@ -145,7 +145,19 @@ def test_fused_multiply_add_is_reproduced_or_admitted():
     compiled_fails = bool(jnp.isnan(jax.jit(f)(a, a + 0)).any())
     report = sn.diagnose(f, a, a + 0)
     assert report.ok != compiled_fails
-    assert report.ok or report.notes or report.origin.primitive == "sqrt"
+    if compiled_fails and jax.default_backend() == "cpu":
+        assert (report.origin.primitive, report.notes) == ("sqrt", ())
+
+
+def test_a_fault_that_fusion_removes_is_not_blamed():
+    def f(x, mask):
+        dropped = jnp.log(x) * mask  # XLA makes this a select.
+        return dropped + jnp.sqrt(x + 2)
+
+    x, mask = jnp.array([-1.0, -3.0]), jnp.array([False, False])
+    origin = failure(f, x, mask).report.origin
+    removed = np.isfinite(jax.jit(f)(x, mask)[0])
+    assert (origin.primitive, origin.index) == (("sqrt", (1,)) if removed else ("log", (0,)))
 
 
 def _rmse(x):

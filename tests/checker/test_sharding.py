@@ -7,12 +7,9 @@ import pytest
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from stablenum._checker.policy import Policy
-from stablenum._checker.replay import Replay
-from stablenum._checker.runner import Runner
-from stablenum._tracer.survey import Query
 
 import stablenum as sn
+from stablenum._replay.host import HostOperations
 from tests.support import ROOT, assert_close, blamed, failure, finish, four_devices, mesh, start_python
 
 X = jnp.ones((8, 4)).at[5, 3].set(-1)
@@ -28,7 +25,7 @@ def step(w, x):
 
 @four_devices
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_jit(kind):
+def test_sharded_jit(kind, driver):
     with jax.set_mesh(mesh(kind=kind)):
         w, x = jax.device_put((jnp.ones(4), X), (P(), P("data")))
         healthy = sn.guard(jax.jit(step))(w, abs(x))
@@ -44,12 +41,17 @@ def test_a_bad_argument_names_its_shard():
 
 
 @four_devices
-def test_the_replay_gathers_no_array():
-    x = jax.device_put(X, NamedSharding(mesh(), P("data")))
-    runner = Runner(step, Policy())
-    call = runner.dispatch((jnp.ones(4), x), {})
-    text = jax.jit(Replay(call.program).survey).lower(Query(), call.arrays, []).compile().as_text()
-    assert "all-reduce" in text and "all-gather" not in text
+def test_the_replay_keeps_the_batch_sharded(monkeypatch):
+    shards, apply = [], HostOperations.apply
+
+    def spy(self, node, values):
+        outs = apply(self, node, values)
+        shards.extend(x.sharding.shard_shape(x.shape) for x in outs if node.name in ("sqrt", "tanh"))
+        return outs
+
+    monkeypatch.setattr(HostOperations, "apply", spy)
+    blamed(jax.jit(step, in_shardings=(None, NamedSharding(mesh(), P("data")))), jnp.ones(4), X)
+    assert set(shards) == {(2, 4)}
 
 
 COLLECTIVES = {
@@ -64,7 +66,7 @@ COLLECTIVES = {
 
 @four_devices
 @pytest.mark.parametrize("name", COLLECTIVES)
-def test_collectives_under_shard_map(name):
+def test_collectives_under_shard_map(name, driver):
     @functools.partial(jax.shard_map, mesh=mesh(), in_specs=P("data"), out_specs=P("data"))
     def f(x):
         return COLLECTIVES[name](jnp.sqrt(x))  # guilty
@@ -74,7 +76,7 @@ def test_collectives_under_shard_map(name):
 
 
 @four_devices
-def test_shards_that_loop_for_different_lengths():
+def test_shards_that_loop_for_different_lengths(driver):
     @functools.partial(jax.shard_map, mesh=mesh((2, 2), ("a", "b")), in_specs=P(("a", "b")), out_specs=P())
     def f(x):
         halved = lax.while_loop(lambda c: c[0] > 1, lambda c: c / 2, x)
@@ -90,7 +92,7 @@ def test_shards_that_loop_for_different_lengths():
 
 
 @four_devices
-def test_pmap_with_a_static_argument_and_a_watch():
+def test_pmap_with_a_static_argument_and_a_watch(driver):
     @functools.partial(jax.pmap, axis_name="replica", static_broadcasted_argnums=1)
     def f(x, copies):
         y = sn.watch(jnp.sqrt(x), "roots")  # guilty
@@ -100,6 +102,7 @@ def test_pmap_with_a_static_argument_and_a_watch():
     assert blamed(f, X[4:], 2).shard == {"replica": 1}
 
 
+@pytest.mark.slow
 def test_two_processes_fail_at_the_same_step_with_the_same_origin(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
