@@ -97,6 +97,17 @@ def is_custom_vjp_frame(function: str) -> bool:
     return "custom_vjp" in function
 
 
+def is_optimizer_module(module: str) -> bool:
+    return module.startswith(
+        ("optax._src.update", "optax._src.transform", "optax.transforms", "optax.contrib")
+    )
+
+
+def is_elementary(module: str) -> bool:
+    """Tells whether a module of JAX holds functions that are a primitive or little more."""
+    return module in PLUMBING or module == "jax._src.numpy.ufuncs"
+
+
 def is_equinox_check(module: str | None) -> bool:
     return module == "equinox._errors"
 

@@ -17,7 +17,9 @@ def nodes(fn, *args):
 
 
 def frames(fn, *args):
-    return [(source.module_of(f.file), f.function) for node in nodes(fn, *args) for f in source.own_frames(node)]
+    return [
+        (source.module_of(f.file), f.function) for node in nodes(fn, *args) for f in source.own_frames(node)
+    ]
 
 
 def raised(fn, *args):
@@ -45,7 +47,9 @@ def test_what_a_trace_holds():
 
 
 def test_name_stacks():
-    names = {pair for n in nodes(jax.grad(jax.checkpoint(jnp.sin)), 1.0) for pair in _compat.name_stack(n.eqn)}
+    names = {
+        pair for n in nodes(jax.grad(jax.checkpoint(jnp.sin)), 1.0) for pair in _compat.name_stack(n.eqn)
+    }
     assert {("transpose", True), (_compat.RECOMPUTED_SCOPE, False)} <= names
     (mapped,) = [node for node in nodes(jax.pmap(jnp.sin), jnp.ones(1)) if node.name == "shard_map"]
     assert _compat.PMAP_AXIS in str(mapped.eqn.params["mesh"].axis_names[0])
@@ -54,10 +58,17 @@ def test_name_stacks():
 def test_frames():
     builtin, custom = (frames(jax.jacfwd(fn), 1.0) for fn in (jnp.sqrt, jax.nn.relu))
     for found, is_builtin in ((builtin, True), (custom, False)):
-        callers = [name for module, name in found if _compat.calls_derivative_rule(module, name.rpartition(".")[2])]
+        callers = [
+            name for module, name in found if _compat.calls_derivative_rule(module, name.rpartition(".")[2])
+        ]
         assert callers and any(map(_compat.calls_builtin_rule, callers)) == is_builtin
-    modules = {module for module, _ in frames(lambda x: jnp.where(x > 0, x, 0).sum() + x.astype("float16"), jnp.ones(2))}
-    assert modules & set(_compat.PLUMBING) and any(module and _compat.is_tracing_module(module) for module in modules)
+    modules = {
+        module
+        for module, _ in frames(lambda x: jnp.where(x > 0, x, 0).sum() + x.astype("float16"), jnp.ones(2))
+    }
+    assert modules & set(_compat.PLUMBING) and any(
+        module and _compat.is_tracing_module(module) for module in modules
+    )
     assert not _compat.is_tracing_module("jax._src.numpy.reductions")
     assert any(_compat.passes_constants_on(m or "", name) for m, name in frames(lambda: jnp.full(2, jnp.inf)))
     rule = jax.custom_vjp(jnp.sin)

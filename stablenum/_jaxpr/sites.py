@@ -92,6 +92,10 @@ class Sites:
         }
         self._number(body, [None] * len(body.invars))
 
+    def argument(self, body: Body, i: int) -> Site:
+        """Returns the site of an argument. One that holds no floats has no number, as no fault is born there."""
+        return self.arguments.get(i) or Site(-1, "argument", None, i, body.invars[i].aval, ())
+
     def _add(self, kind: SiteKind, node: Node | None, slot: int, aval: Any) -> Site:
         shards = tuple(
             (axis.name if axis.name in aval.mat.varying or not axis.typed else None, axis.size)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import itertools
 import os
 import pathlib
 import sys
 import sysconfig
+import types
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -72,10 +75,46 @@ def is_called_by_user(node: Node) -> bool:
     )
 
 
-def stack(node: Node | None) -> list[Frame]:
-    """Returns the whole call stack without machinery, outermost first."""
+def is_in_users_rule(node: Node | None) -> bool:
+    """Tells whether a backward node is part of a `custom_jvp` or `custom_vjp` rule that the user wrote."""
     frames = [frame for level in (node.lineage() if node else ()) for frame in own_frames(level)]
-    return [frame for frame in reversed(frames) if not is_machinery(frame.file)]
+    for depth, frame in enumerate(frames):
+        name = frame.function.rpartition(".")[2]
+        if _compat.calls_derivative_rule(module_of(frame.file), name) and None in map(
+            package_of, frames[:depth]
+        ):
+            return True
+        if _compat.is_custom_vjp_frame(frame.function):  # A backward rule has the frames of its call.
+            caller = next((f for f in frames[depth:] if not is_machinery(f.file)), None)
+            return caller is not None and package_of(caller) is None
+    return False
+
+
+def is_inside_jax_function(node: Node) -> bool:
+    """Tells whether a function of JAX made the node as one step of several, rather than as all that it does."""
+    modules = (module_of(frame.file) or "" for frame in reversed(stack(node)))
+    return not all(map(_compat.is_elementary, itertools.takewhile(lambda m: m.startswith("jax."), modules)))
+
+
+def stack(node: Node | None) -> list[Frame]:
+    """Returns the whole call stack, outermost first, without machinery and the libraries' decorators."""
+    frames: list[Frame] = []
+    wraps_library = False
+    for level in node.lineage() if node else ():
+        traceback = level.eqn.source_info.traceback
+        for frame, code in zip(
+            own_frames(level), traceback.raw_frames()[0] if traceback else (), strict=True
+        ):
+            package = package_of(frame)
+            if not is_machinery(frame.file) and not (wraps_library and package and _forwards(code)):
+                frames.append(frame)
+                wraps_library |= package != "jax"
+    return frames[::-1]
+
+
+def _forwards(code: types.CodeType) -> bool:
+    """Tells a closure that takes any arguments, which is what a decorator returns."""
+    return bool(code.co_freevars and code.co_flags & inspect.CO_VARARGS and code.co_argcount <= 1)
 
 
 def user_depth(frames: Sequence[Frame]) -> int | None:

@@ -172,7 +172,9 @@ class FollowFaults(SiteEvaluator[Tagged]):
         arrays, problem = list(map(_array_or_zero, values)), rules.Problem()
         found: list[Tag | None] = [None] * len(outs)
         if any(tag is not None for tag in given):
-            found, problem = rules.inherited_tags(rule, arrays, given, list(map(_array_or_zero, outs)), ranking)
+            found, problem = rules.inherited_tags(
+                rule, arrays, given, list(map(_array_or_zero, outs)), ranking
+            )
         if sites and (problem or not node.op.flow):
             self._note_inexact(next(iter(sites.values())), given, problem)
         needed = arrays if site_rule.reads_operands else []

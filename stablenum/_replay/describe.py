@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import linecache
 import math
+import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,16 +15,16 @@ import numpy as np
 
 from stablenum import _compat
 from stablenum._jaxpr import source
-from stablenum._jaxpr.nodes import Node
+from stablenum._jaxpr.nodes import Node, variables
 from stablenum._jaxpr.sites import Site
 from stablenum._jaxpr.source import Frame
 from stablenum._replay import tags
 from stablenum._replay.operands import NEVER, Operands, is_summarised
 from stablenum._replay.replay import Replay
 from stablenum._report import causes, render
+from stablenum._report.facts import Birthplace, Facts
 from stablenum._report.report import Origin
 
-STABILIZE_HINT = "Or leave the code as it is and differentiate sn.stabilize(loss)."
 _COMBINATORS = ("chain", "with_extra_args_support")
 _MOST_STEPS = 4
 _UNSTABLE = "unknown: the compiler rounds this operation differently each time it fuses it"
@@ -44,6 +45,7 @@ class Fault:
     sharding: jax.sharding.Sharding | None = None
     became_nan_at: Node | None = None
     repairable: bool = False
+    birthplace: Birthplace | None = None
 
 
 def describe(replay: Replay, fault: Fault) -> Origin:
@@ -55,18 +57,18 @@ def describe(replay: Replay, fault: Fault) -> Origin:
     library = frames if depth is None else frames[depth + 1 :]
     via = _via(library)
     value, *operands = read.numbers() or [math.nan]
-    index, shard = _position(site, int(read.element), fault.sharding)
+    index, shard = position(site, int(read.element), fault.sharding)
     is_input = site.kind in ("argument", "closure")
     backward = replay.phases.is_backward(node) and not is_input
     primal = replay.phases.primal(node) if node and backward else None
     argument = replay.step.input_paths[site.slot] if site.kind == "argument" else ""
-    facts = causes.Facts(
+    facts = Facts(
         kind=site.kind,
         primitive=None if is_input or node is None else node.name,
         dtype=site.aval.dtype,
         value=value,
-        operands=tuple(operands),
-        params=node and node.eqn.params,
+        operands=_as_written(replay, node, operands),
+        params=node.eqn.params if node else {},
         functions=tuple(filter(None, [*map(_owner, library), primal])),
         entry=via[0] if via else "",
         backward=backward,
@@ -74,6 +76,10 @@ def describe(replay: Replay, fault: Fault) -> Origin:
         peak=None if np.isnan(read.peak) else float(read.peak),
         argument=argument,
         sizes=_indexed_sizes(node),
+        birthplace=fault.birthplace,
+        own_rule=backward and source.is_in_users_rule(node),
+        has_optimizer=replay.has_optimizer,
+        tests_gradients=replay.tests_gradients,
     )
     if seen:
         cause, hint, details = causes.explain(facts)
@@ -81,9 +87,13 @@ def describe(replay: Replay, fault: Fault) -> Origin:
         cause, hint, details = f"non-finite {facts.primitive}", "", {"Operands": _UNSTABLE}
     details = dict(details)
     if is_summarised(site) and seen and operands:
-        details.setdefault("Operands", "finite ones reach " + " and ".join(map(render.number, operands)))
+        details.setdefault(
+            "Operands", "finite ones reach " + " and ".join(map(render.number, facts.operands))
+        )
+    if inner := _library_line(library):
+        details["Inside"] = inner
     if fault.became_nan_at and value == value:
-        details["Spread"] = "became NaN" + _at(replay, fault.became_nan_at)
+        details["Spread"] = "became NaN" + at(replay, fault.became_nan_at)
     return Origin(
         file=user and user.file,
         line=user and user.line,
@@ -104,11 +114,46 @@ def describe(replay: Replay, fault: Fault) -> Origin:
         shard=shard,
         cause=cause,
         details=details,
-        hint=" ".join(filter(None, (hint and f"{hint}.", STABILIZE_HINT if fault.repairable else ""))),
+        hint=" ".join(filter(None, (hint and f"{hint}.", _stabilize_hint(node) if fault.repairable else ""))),
     )
 
 
-def _position(site: Site, element: int, sharding: Any) -> tuple[tuple[int, ...] | None, dict[str, int]]:
+def _stabilize_hint(node: Node | None) -> str:
+    hint = (
+        "With no edit, differentiate sn.stabilize(loss): it gives the true derivative if there is one, "
+        "and a zero slope if not."
+    )
+    depth = sum(source.transformations(level).count("jvp") for level in (node.lineage() if node else ()))
+    return hint + (
+        " If the loss takes a gradient of its own, wrap that inner function too." if depth > 1 else ""
+    )
+
+
+def _library_line(library: Sequence[Frame]) -> str | None:
+    """Quotes the innermost line of an installed library that is not JAX itself."""
+    for frame in reversed(library):
+        if source.package_of(frame) not in ("jax", "jaxlib", "numpy", "stablenum"):
+            depth = (source.module_of(frame.file) or "").count(".") + 1
+            file = "/".join(pathlib.PurePath(frame.file).parts[-depth:])
+            return f"{file}:{frame.line}  {linecache.getline(frame.file, frame.line).strip()}".rstrip()
+    return None
+
+
+def _as_written(replay: Replay, node: Node | None, operands: list[Any]) -> tuple[Any, ...]:
+    """Before a gather, `jax.numpy` adds the size of the axis to a negative index. This takes it off again."""
+    if node is None or len(sizes := _indexed_sizes(node)) != 1:
+        return tuple(operands)
+    bodies = node.parent.bodies if node.parent else [replay.body]
+    producers = next(body for body in bodies if node in body.nodes).producers
+    maker: Node | None = node
+    atom = node.eqn.invars[1]
+    while variables([atom]) and (maker := producers.get(atom)) and len(maker.eqn.invars) == 1:
+        atom = maker.eqn.invars[0]
+    wrapped = maker is not None and maker.name == "select_n" and source.is_inside_jax_function(maker)
+    return tuple(x - sizes[0] if wrapped and x < 0 else x for x in operands)
+
+
+def position(site: Site, element: int, sharding: Any) -> tuple[tuple[int, ...] | None, dict[str, int]]:
     if element >= tags.LAST:
         return None, {}
     where = np.unravel_index(element, [*(size for _, size in site.shards), *site.aval.shape] or [1])
@@ -142,7 +187,7 @@ def _indexed_sizes(node: Node | None) -> tuple[int, ...]:
     return tuple(table.shape[axis] for axis in node.eqn.params["dimension_numbers"].start_index_map)
 
 
-def _at(replay: Replay, node: Node | None) -> str:
+def at(replay: Replay, node: Node | None) -> str:
     frames, scope = source.stack(node), replay.scope(node)
     depth = source.user_depth(frames)
     line = "" if depth is None else f" at {render.place(frames[depth].file, frames[depth].line)}"

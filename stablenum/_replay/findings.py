@@ -15,7 +15,7 @@ from stablenum._finite import read_severities
 from stablenum._jaxpr import source
 from stablenum._jaxpr.nodes import Node
 from stablenum._jaxpr.sites import Site
-from stablenum._replay import compiled, host_kernels, tags
+from stablenum._replay import birthplace, compiled, host_kernels, tags
 from stablenum._replay.compiled import Followed, Query
 from stablenum._replay.describe import Fault
 from stablenum._replay.host import MOST_ORIGINS, Aim, Birth, Unsuited
@@ -24,6 +24,7 @@ from stablenum._replay.kernels import Kernels
 from stablenum._replay.operands import Reader
 from stablenum._replay.replay import RAISED, Options, Replay, ReplayInputs
 from stablenum._replay.tags import Reached
+from stablenum._step.step import summary
 from stablenum._step.traced import Check
 
 _MOST_MASKED = 16
@@ -73,7 +74,9 @@ class HostFindings(Findings):
         if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
             raise Unsuited("the step makes a `jax.Ref` or another value that is no array")
         read = {id(atom) for node in replay.body.nodes for atom in node.eqn.invars}
-        pairs = zip((*replay.body.invars, *replay.body.constvars), (*inputs.arrays, *replay.body.consts), strict=True)
+        pairs = zip(
+            (*replay.body.invars, *replay.body.constvars), (*inputs.arrays, *replay.body.consts), strict=True
+        )
         kernels = kernels.beside([x for var, x in pairs if id(var) in read])
         self._replay, self._kernels, self._coarse = replay, kernels, options.coarse
         self._start = functools.partial(HostReplay, replay, kernels, options, inputs, tick=tick)
@@ -100,7 +103,7 @@ class HostFindings(Findings):
             reached = _reached(self._run(numbered=frozenset(birth.maker for birth in reached)))
         if not reached:
             return []
-        first, *others = self._read(reached)
+        first, *others = self._read(reached, explains_first=not self._coarse)
         birth, arrivals = next(iter(reached)), self._first.arrivals.values()
         if birth.inexact:
             self.notes.append(inexact_note(*birth.inexact))
@@ -127,10 +130,13 @@ class HostFindings(Findings):
         faults = self._read(dict.fromkeys(list(candidates.values())[: 2 * _MOST_MASKED], 0))
         return [fault for fault in faults if _is_worth_listing(fault)][:_MOST_MASKED]
 
-    def _read(self, elements: dict[Birth, int]) -> list[Fault]:
+    def _read(self, elements: dict[Birth, int], explains_first: bool = False) -> list[Fault]:
         if not elements:
             return []
-        run = self._run(keep=frozenset(birth.maker[0] for birth in elements), stops=True)
+        keep, first = {birth.maker[0] for birth in elements}, next(iter(elements))
+        if explains_first:
+            keep |= birthplace.ancestors(self._first.events, first.maker[0])
+        run = self._run(keep=frozenset(keep), stops=True)
         faults = []
         for birth, element in elements.items():
             (serial, slot), floor = birth.maker, np.int32(element)
@@ -145,7 +151,18 @@ class HostFindings(Findings):
                 )
             sharding = None if kept.region else getattr(kept.outs[slot], "sharding", None)
             faults.append(Fault(birth.site, jax.device_get(read), birth.iteration, sharding))
+        if explains_first:
+            faults[0] = self._with_birthplace(run, first, faults[0])
         return faults
+
+    def _with_birthplace(self, run: HostReplay, birth: Birth, fault: Fault) -> Fault:
+        read = fault.operands
+        try:
+            found = birthplace.Trail(run).birthplace(birth.maker, int(read.element), read.numbers()[1:])
+        except Exception as error:  # The origin stands without it.
+            self.notes.append(f"The search for where the operand came from failed: {summary(error)}")
+            return fault
+        return dataclasses.replace(fault, birthplace=found)
 
 
 def _reached(run: HostReplay) -> dict[Birth, int]:

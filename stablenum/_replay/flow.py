@@ -52,7 +52,7 @@ def _top(tag: Tag, axes: Sequence[int] | None = None) -> Tag:
 def _onto(tag: Tag, kept: Sequence[int], out: Any, places: Sequence[int]) -> Tag:
     """Reduces `tag` to its axes `kept`, and broadcasts those to the axes `places` of `out`."""
     reduced = _top(tag, [axis for axis in range(tag.ndim) if axis not in kept])
-    order = sorted(range(len(kept)), tag=lambda i: places[i])
+    order = sorted(range(len(kept)), key=lambda i: places[i])
     reduced = reduced.transpose([sorted(kept).index(kept[i]) for i in order])
     return spread_like(reduced, out, tuple(sorted(places)))
 

@@ -64,7 +64,9 @@ def _spreads_nan(node: Node) -> bool:
         return False
     if op.kind in (Kind.MOVE, Kind.IDENTITY):
         return len(node.eqn.invars) == 1 and "axis_name" not in node.eqn.params
-    keeps_nan = not op.drops_nan or bool(node.eqn.params.get("y"))  # Of the whole powers, only the 0th drops it.
+    keeps_nan = not op.drops_nan or bool(
+        node.eqn.params.get("y")
+    )  # Of the whole powers, only the 0th drops it.
     return keeps_nan and op.flow in ("elementwise", "reduce", "cumulative", "dot")
 
 
@@ -180,8 +182,11 @@ class HostOperations(SiteEvaluator[Tagged]):
     def go(self) -> None:
         wanted = {check.position: [check] for check in self.replay.step.outputs}
         with contextlib.suppress(_AllKept):
-            boxes = self.visit(self.sites.arguments, list(map(self.lift, self.inputs.arrays)))
-            self._run(self.replay.body, boxes, wanted)
+            body = self.replay.body
+            boxes = [
+                self.source(self.sites.argument(body, i), Tagged(x)) for i, x in enumerate(self.inputs.arrays)
+            ]
+            self._run(body, boxes, wanted)
 
     # Kernels.
 
@@ -286,7 +291,7 @@ class HostOperations(SiteEvaluator[Tagged]):
 
     def source(self, site: Site, box: Tagged) -> Tagged:
         maker = self._record(Event(site), [], [box.value]), 0
-        if not self.severity(box.value):
+        if site.number < 0 or not self.severity(box.value):
             return Tagged(box.value, None, maker)
         return self._finish(None, site, rules.SiteRule(site.kind), Tagged(box.value, None, maker), [])
 
@@ -324,22 +329,34 @@ class HostOperations(SiteEvaluator[Tagged]):
     def _spoils_all(self, node: Node, boxes: list[Tagged]) -> np.uint32 | None:
         """Returns the tag of every result element, if an operand that is NaN throughout settles that."""
         whole = [box.tag.element for box in boxes if isinstance(box.tag, Filled)]
-        if not whole or not _spreads_nan(node) or (tag := max(whole)) < max(
-            box.largest for box in boxes if box.tag is not None
+        if (
+            not whole
+            or not _spreads_nan(node)
+            or (tag := max(whole)) < max(box.largest for box in boxes if box.tag is not None)
         ):
             return None
         # A zero in a cotangent would make the fault repairable there.
         tangents = [boxes[i] for i in self.replay.rules(node)[0].tangents]
-        return None if tag & tags.UNREPAIRABLE and not all(isinstance(box.tag, Filled) for box in tangents) else tag
+        return (
+            None
+            if tag & tags.UNREPAIRABLE and not all(isinstance(box.tag, Filled) for box in tangents)
+            else tag
+        )
 
     def _inherit(self, node: Node, boxes: list[Tagged], outs: list[Any]) -> tuple[list[Any], str]:
         rule = self.replay.rules(node)[0]
-        tagged = [(box.tag, atom) for box, atom in zip(boxes, node.eqn.invars, strict=True) if box.tag is not None]
+        tagged = [
+            (box.tag, atom) for box, atom in zip(boxes, node.eqn.invars, strict=True) if box.tag is not None
+        ]
         if rule.row.kind is Kind.ELEMENTWISE and not rule.absorbs and len(tagged) == 1:
             ((tag, atom),), out = tagged, node.eqn.outvars[0].aval
             if holds_floats(atom.aval) and holds_floats(out) and atom.aval.shape == out.shape:
                 return [tag], ""
-        values, given, static = [box.value for box in boxes], [box.tag for box in boxes], (rule, self.options.coarse)
+        values, given, static = (
+            [box.value for box in boxes],
+            [box.tag for box in boxes],
+            (rule, self.options.coarse),
+        )
         return self.compute(host_kernels.inherited_tags, static, values, given, outs, self._ranking)
 
     def _finish(

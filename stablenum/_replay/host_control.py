@@ -200,4 +200,7 @@ class HostReplay(HostOperations):
         stacks.write_tags(ys, done, stop)
         if any(box.tag is not None for box in (*carry, *ys)):
             self.skipped_with_faults = True
-        return stop, [box if isinstance(box.tag, Filled) else Tagged(x, box.tag, None, box.largest) for x, box in zip(end.carry, carry, strict=True)]
+        return stop, [
+            box if isinstance(box.tag, Filled) else Tagged(x, box.tag, None, box.largest)
+            for x, box in zip(end.carry, carry, strict=True)
+        ]

@@ -76,14 +76,20 @@ class News(NamedTuple):
 
 
 def tag_result(
-    static: tuple[rules.SiteRule, bool], out: jax.Array, tag: Tag | None, values: list[jax.Array], numbers: jax.Array
+    static: tuple[rules.SiteRule, bool],
+    out: jax.Array,
+    tag: Tag | None,
+    values: list[jax.Array],
+    numbers: jax.Array,
 ) -> tuple[Tag | None, ForHost]:
     """`numbers` holds a stamp and a ranking, as each array costs a transfer to every device."""
     (site, coarse), x = static, widen(out)
     number, stride = numbers[:2].astype(jnp.int32)
-    tag = rules.tag_result(site, out, tag, values, rules.Stamp(number, stride, numbers[2]), Ranking(*numbers[3:]))
+    tag = rules.tag_result(
+        site, out, tag, values, rules.Stamp(number, stride, numbers[2]), Ranking(*numbers[3:])
+    )
     born = (tag != 0) & (tag & tags.NUMBER <= tags.encode(number))
-    lanes = News(tag, ~tag, born, jnp.where(jnp.isnan(x), Severity.NAN.value, jnp.isinf(x)))
+    lanes = News(tag, ~tag, born, jnp.where(jnp.isnan(x), Severity.NAN.value, jnp.isinf(x).astype(jnp.int32)))
     news = tags.largest_together([spread_like(lane.astype(jnp.uint32), tag) for lane in lanes])
     return _gathered(coarse, tag), ForHost(largest(jnp.stack(news), manual_axes()))
 

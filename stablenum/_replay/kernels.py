@@ -142,7 +142,9 @@ def _build(
         return fn(static, *jax.tree.map(_spelt_out, args, is_leaf=lambda x: isinstance(x, Filled)))
 
     def kernel(anchor: jax.Array | None, *args: Any) -> Any:
-        return region.run(bound, args, out_specs=PartitionSpec() if agreed else None) if region else bound(*args)
+        return (
+            region.run(bound, args, out_specs=PartitionSpec() if agreed else None) if region else bound(*args)
+        )
 
     return jax.jit(kernel, keep_unused=True, compiler_options=dict(options))
 

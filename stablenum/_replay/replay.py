@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -70,6 +71,18 @@ class Replay:
         if node not in self._signatures:
             self._signatures[node] = Signature(node.eqn)
         return self._signatures[node]
+
+    @functools.cached_property
+    def has_optimizer(self) -> bool:
+        tracebacks = {id(t): t for node in self.step.nodes if (t := node.eqn.source_info.traceback)}
+        files = {code.co_filename for traceback in tracebacks.values() for code in traceback.raw_frames()[0]}
+        return any(_compat.is_optimizer_module(source.module_of(file) or "") for file in files)
+
+    @functools.cached_property
+    def tests_gradients(self) -> bool:
+        """Whether the step tests for finite values after a backward pass, other than in a function of JAX."""
+        later = itertools.dropwhile(lambda node: not self.phases.is_backward(node), self.body.walk())
+        return any(node.name == "is_finite" and not source.is_inside_jax_function(node) for node in later)
 
     def scope(self, node: Node | None) -> str:
         return source.scope(self._named[0].get(node, node))

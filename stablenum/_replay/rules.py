@@ -68,6 +68,9 @@ class Rule:
         return self.signature and self.signature.eqn
 
 
+ELEMENTWISE = Rule(Op(Kind.ELEMENTWISE, "elementwise"), None, (), False, False)
+
+
 class SiteRule(NamedTuple):
     """All that is static about the faults that are born in a result.
 

@@ -1,112 +1,20 @@
-"""The table of ways to make a NaN or an infinity: what to call each, and what to write instead."""
+"""The table of ways to make a NaN or an infinity: what to call each, and what to do about it."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from stablenum._primitives import Kind, op_of
+from stablenum._report import hints
+from stablenum._report.facts import Explanation, Facts
 from stablenum._report.render import number
 
-
-@dataclasses.dataclass(frozen=True)
-class Facts:
-    """What the table may look at.
-
-    Attributes:
-      functions: the names of the library functions between the user's line and the operation.
-      entry: the full name of the library function that the user called.
-      primal: for a backward operation, the primitive that is being differentiated.
-      peak: log2 of the true magnitude of a sum, where the replay measured it.
-    """
-
-    kind: str
-    primitive: str | None
-    dtype: Any
-    value: Any
-    operands: tuple[Any, ...] = ()
-    params: Any = None
-    functions: tuple[str, ...] = ()
-    entry: str = ""
-    backward: bool = False
-    primal: str | None = None
-    peak: float | None = None
-    argument: str = ""
-    sizes: tuple[int, ...] = ()
-
-    def inside(self, *names: str) -> bool:
-        return any(name in self.functions for name in names)
-
-    @property
-    def in_optimizer(self) -> bool:
-        return any(name.startswith("scale_by_") for name in self.functions)
-
-    @property
-    def what(self) -> str:
-        return "NaN" if self.value != self.value else "infinity"
-
-
-class Explanation(NamedTuple):
-    cause: str
-    hint: str
-    details: dict[str, str] = {}  # noqa: RUF012 (never changed)
-
-
-def _use(name: str) -> str:
-    return f"use sn.{name}"
-
-
-# A library function on the stack says more than the primitive at the bottom of it. Outermost first.
-_BY_FUNCTION = {
-    "cosine_similarity": "safe_cosine_similarity",
-    "cosine_distance": "safe_cosine_similarity",
-    "std": "safe_std",
-    "var": "safe_var",
-    "mean": "safe_mean",
-    "average": "safe_mean",
-    "norm": "safe_norm",
-    "vector_norm": "safe_norm",
-    "xlogy": "safe_xlogy",
-    "log_softmax": "safe_log_softmax",
-    "softmax": "safe_softmax",
-    "logsumexp": "safe_logsumexp",
-    "logaddexp": "safe_logaddexp",
-}
 _NOTHING_LEFT = ("softmax", "log_softmax", "logsumexp", "logaddexp")
-
-# primitive: (name, where it has no derivative, where it has no value, replacement)
-_FUNCTIONS = {
-    "sqrt": ("sqrt", "at 0", "a negative number", "safe_sqrt"),
-    "rsqrt": ("rsqrt", "at or near 0", "a negative number", "safe_rsqrt"),
-    "cbrt": ("cbrt", "at 0", "", None),
-    "log": ("log", "at 0", "a negative number", "safe_log"),
-    "log2": ("log2", "at 0", "a negative number", "safe_log"),
-    "log1p": ("log1p", "at -1", "a number below -1", "safe_log"),
-    "asin": ("arcsin", "at 1 or -1", "a number outside [-1, 1]", "safe_arcsin"),
-    "acos": ("arccos", "at 1 or -1", "a number outside [-1, 1]", "safe_arccos"),
-    "atanh": ("arctanh", "at 1 or -1", "a number outside [-1, 1]", "safe_arctanh"),
-    "acosh": ("arccosh", "at 1", "a number below 1", None),
-    "erf_inv": ("erfinv", "at 1 or -1", "a number outside [-1, 1]", None),
-    "atan2": ("arctan2", "at the origin", "", "safe_arctan2"),
-    "pow": ("a power", "at 0", "", "safe_power"),
-    "integer_pow": ("a negative power", "at or near 0", "", "safe_power"),
-    "div": ("a quotient", "at a divisor at or near 0", "", "safe_divide"),
-    "lgamma": ("gammaln", "at a pole", "", None),
-    "digamma": ("digamma", "at a pole", "", None),
-}
-_KEEP_INSIDE = "keep the operand inside the function's domain, for example with jnp.clip"
 _JITTER = "add a small multiple of the identity to the matrix"
-_BASIS = "write the loss so that it does not need single vectors, or perturb the matrix"
-
-
-def _replacement(facts: Facts, fallback: str | None) -> str:
-    name = next((_BY_FUNCTION[f] for f in facts.functions if f in _BY_FUNCTION), fallback)
-    if name == "safe_log" and "log1p" in (facts.primitive, facts.primal):
-        return "use sn.safe_log(1 + x), or work with logits and jax.nn.log_sigmoid"
-    return _use(name) if name else _KEEP_INSIDE
+_BASIS = "the single vectors have no derivative there, although a function of the whole matrix may have"
+_SELECT = "select with jnp.where instead of computing with the infinity"
 
 
 def _given(facts: Facts) -> Explanation | None:
@@ -118,23 +26,37 @@ def _given(facts: Facts) -> Explanation | None:
     if facts.kind == "written":
         hint = "keep masked elements out of the result with jnp.where, or pass allow_inf if it is meant"
         return Explanation("arithmetic on an infinite constant", hint)
-    if facts.kind == "constant":
-        library = [f for f in facts.functions if f not in ("where", "select", "full", "full_like")]
-        if not library:
-            return Explanation(f"a {facts.what} constant was selected", "check the condition that selects it")
-        hint = _replacement(facts, None)
-        if hint == _KEEP_INSIDE:
-            hint = f"keep the arguments within the range that {library[0]} supports"
-        return Explanation(f"{library[0]} returned {facts.what} for finite arguments", hint)
     return None
 
 
-def _nothing_left(facts: Facts) -> Explanation | None:
-    name = next((f for f in facts.functions if f in _NOTHING_LEFT), None)
+def _empty_reduction(facts: Facts) -> Explanation | None:
+    if facts.kind == "constant" and (name := facts.inside("segment_max", "segment_min")):
+        hint = f"sn.safe_{name} gives 0 for an empty segment; pass `fill=` if another number suits"
+        return Explanation(f"{name} of an empty segment", hint)
+    name = next((f for f in facts.functions if f.startswith("nan") and f != "nan_to_num"), None)
+    if name and not facts.backward and (facts.kind == "constant" or 0 in facts.operands):
+        hint = "find why no number is left, or select another result for such a slice with jnp.where"
+        if (safe := f"safe_{name[3:]}") in hints.BY_FUNCTION.values():
+            hint = f"sn.{safe} with where=~jnp.isnan(x) gives 0 here, which is right if the slice should not count"
+        return Explanation(f"{name} of a slice with too few numbers that are not NaN", hint)
+    name = facts.inside(*_NOTHING_LEFT)
     if name and (0 in facts.operands or -math.inf in facts.operands):
         cause = f"{name} with every entry masked or -inf"
-        return Explanation(f"derivative of {cause}" if facts.backward else cause, _replacement(facts, None))
+        hint = hints.at_singular_point(facts, None)
+        return Explanation(f"derivative of {cause}" if facts.backward else cause, hint)
     return None
+
+
+def _library_constant(facts: Facts) -> Explanation | None:
+    if facts.kind != "constant":
+        return None
+    library = [f for f in facts.functions if f not in ("where", "select", "full", "full_like")]
+    if not library:
+        return Explanation(f"a {facts.what} constant was selected", "check the condition that selects it")
+    hint = f"keep the arguments within the range that {library[0]} supports"
+    if facts.inside("var", "std"):
+        hint = hints.at_singular_point(facts, None)
+    return Explanation(f"{library[0]} returned {facts.what} for finite arguments", hint)
 
 
 def _linear_algebra(facts: Facts) -> Explanation | None:
@@ -145,13 +67,12 @@ def _linear_algebra(facts: Facts) -> Explanation | None:
     if facts.backward and facts.primal == "qr":
         return Explanation("derivative of qr at a singular matrix", _JITTER)
     if facts.primitive == "cholesky":
-        return Explanation("cholesky of a matrix that is not positive definite", _JITTER)
-    solves = facts.primitive in ("triangular_solve", "tridiagonal_solve", "lu")
-    if solves or (facts.inside("slogdet", "det", "inv", "solve") and 0 in facts.operands):
-        name = next((f for f in facts.functions if f in ("slogdet", "det", "inv", "solve")), "solve")
-        return Explanation(
-            f"{name} of a singular or nearly singular matrix", f"{_JITTER}, or use jnp.linalg.lstsq"
-        )
+        hint = f"if rounding did that, {_JITTER}; if not, the bug is in what made the matrix"
+        return Explanation("cholesky of a matrix that is not positive definite", hint)
+    name = facts.inside("slogdet", "det", "inv", "solve")
+    if facts.primitive in ("triangular_solve", "tridiagonal_solve", "lu") or (name and 0 in facts.operands):
+        hint = f"{_JITTER}, which changes the answer, or use jnp.linalg.lstsq"
+        return Explanation(f"{name or 'solve'} of a singular or nearly singular matrix", hint)
     if facts.primitive in ("eigh", "eig", "svd", "schur"):
         return Explanation(f"{facts.primitive} did not converge", "rescale the matrix, or use float64")
     return None
@@ -162,34 +83,36 @@ def _gather(facts: Facts) -> Explanation | None:
         return None
     low, high = facts.operands
     size = " x ".join(map(str, facts.sizes))
+    hint = "enlarge the table or mend the indices; mode='clip' would only hide them"
+    if low < 0 and high < min(facts.sizes):
+        hint = (
+            f"if {low} marks what is to be ignored, replace it with 0 before the lookup and mask the result"
+        )
     return Explanation(
         "index out of range, which a gather fills with NaN",
-        "enlarge the table or mend the indices; mode='clip' would only hide them",
+        hint,
         {"Operands": f"indices from {low} to {high}, into an axis of size {size}"},
     )
+
+
+def _opaque(facts: Facts) -> Explanation | None:
+    if facts.primitive in ("pure_callback", "io_callback"):
+        return Explanation(f"a host callback returned {facts.what}", "check the function that it calls")
+    if facts.op.kind is Kind.OPAQUE:
+        hint = "the replay cannot look inside it. Give the same inputs to sn.diagnose with a version in plain JAX"
+        return Explanation(f"{facts.what} from the opaque operation {facts.primitive}", hint)
+    return None
 
 
 def _true_magnitude(facts: Facts) -> float | None:
     """Returns log2 of what an overflowing operation should have given."""
     if facts.peak is not None:
         return facts.peak
-    if any(x == 0 or not math.isfinite(abs(x)) for x in facts.operands) or not facts.operands:
+    if not facts.operands or any(x == 0 or not math.isfinite(abs(x)) for x in facts.operands):
         return None
-    x, *rest = facts.operands
-    logs = [math.log2(abs(v)) for v in facts.operands]
-    formulas: dict[Any, Callable[[], float]] = {
-        **dict.fromkeys(("exp", "expm1"), lambda: x.real / math.log(2)),
-        **dict.fromkeys(("sinh", "cosh"), lambda: abs(x.real) / math.log(2) - 1),
-        **dict.fromkeys(("convert_element_type", "reduce_precision", "abs"), lambda: logs[0]),
-        **dict.fromkeys(("add", "add_any", "sub"), lambda: 1 + math.log2(abs(x) / 2 + abs(rest[0]) / 2)),
-        **dict.fromkeys(("square", "one_minus_square"), lambda: 2 * logs[0]),
-        "exp2": lambda: x.real,
-        "mul": lambda: logs[0] + logs[1],
-        "div": lambda: logs[0] - logs[1],
-        "integer_pow": lambda: facts.params["y"] * logs[0],
-        "pow": lambda: rest[0].real * logs[0],
-    }
-    return formulas[facts.primitive]() if facts.primitive in formulas else None
+    if facts.primitive == "pow" and facts.what == "NaN":
+        return None
+    return facts.op.log2_size(*facts.operands, **facts.params) if facts.op.log2_size else None
 
 
 def _power_of_two(exponent: float) -> str:
@@ -202,108 +125,145 @@ def _power_of_two(exponent: float) -> str:
 
 def _overflow(facts: Facts) -> Explanation | None:
     limit, size = float(jnp.finfo(facts.dtype).max), _true_magnitude(facts)
-    sums = facts.peak is not None or facts.primitive in (
-        "reduce_prod",
-        "cumprod",
-        "scatter-add",
-        "psum",
-        "psum_invariant",
-        "fft",
-    )
-    if size is None and not sums:
+    beyond = size is not None and size > math.log2(limit) - 0.01
+    if not (beyond or facts.op.grows):
         return None
-    if not sums and size is not None and size < math.log2(limit) - 0.01:
-        return None
-    if facts.peak == -math.inf or (sums and facts.what == "NaN" and (size or 0) < math.log2(limit) - 8):
+    if facts.peak == -math.inf or (
+        facts.op.grows and facts.what == "NaN" and (size or 0) < math.log2(limit) - 8
+    ):
         return None  # Finite terms cannot have done this.
-    name, half = facts.dtype.name, jnp.finfo(facts.dtype).bits < 32 and limit < 1e30
+    name = facts.dtype.name
     bound = f"{name}'s limit of {number(int(limit) if limit < 1e6 else limit)}"
-    details = {"True size": f"beyond {bound}"}
-    if size is not None and size > math.log2(limit) - 0.01:
+    details = {"True size": f"beyond {bound}" if size is None else f"a partial sum passed {bound}"}
+    if size is not None and beyond:
         times = _power_of_two(size - math.log2(limit))
-        details["True size"] = f"{'peaks at ' if sums else ''}{_power_of_two(size)}, {times} times {bound}"
-    elif size is not None:
-        details["True size"] = f"a partial sum passed {bound}"
+        details["True size"] = (
+            f"{'peaks at ' if facts.op.grows else ''}{_power_of_two(size)}, {times} times {bound}"
+        )
+    cause, domain = f"{name} overflow", op_of(facts.primal or "").domain
+    if facts.primitive == "add" and all(x.real <= -limit / 2 for x in facts.operands):
+        hint = "combine the conditions with & and apply one mask, or take jnp.minimum of the two"
+        return Explanation(f"{cause} in the sum of two masks", hint, details)
     if facts.primitive == "convert_element_type":
-        return Explanation(
-            f"{name} overflow in a cast", f"{_use('safe_cast')}, or rescale before the cast", details
+        cause += " in a cast"
+    elif facts.backward and domain:
+        cause += f" in the derivative of {domain.name}"
+    return Explanation(cause, _overflow_hint(facts, limit, size), details)
+
+
+def _overflow_hint(facts: Facts, limit: float, size: float | None) -> str:
+    narrow = limit < 1e30
+    if facts.backward and narrow and facts.tests_gradients:
+        return (
+            "if loss scaling skips this step, the overflow is expected: pass ignore= for the outputs that "
+            "report on the gradient. If not, lower the loss scale"
         )
-    if facts.backward and facts.primal in _FUNCTIONS:
-        function, where, _, _ = _FUNCTIONS[facts.primal]
-        hint = "raise the floor under its operand, or rescale the operand"
-        return Explanation(f"{name} overflow in the derivative of {function} {where}", hint, details)
+    if facts.primitive == "convert_element_type":
+        if size is not None and size < math.log2(limit) + 2:
+            return f"rescale before the cast. If clipping is meant, sn.safe_cast gives {number(limit)} here in size"
+        return "rescale before the cast, or keep this value in a wider dtype"
+    if facts.backward and op_of(facts.primal or "").domain:
+        return "raise the floor under its operand, or rescale the operand"
     if facts.inside("norm", "vector_norm") and not facts.backward:
-        hint = _use("safe_norm")
-    elif facts.in_optimizer:
-        hint = "put sn.safe_clip_by_global_norm before the optimizer, or wrap that in sn.skip_nonfinite"
-    elif facts.primitive in ("exp", "expm1", "exp2"):
-        hint = (
-            "stay in log space (sn.safe_softmax, sn.safe_logsumexp, jax.nn.softplus), or bound the exponent"
+        return hints.offer(facts, "safe_norm", "the true norm, as it squares nothing large")
+    if facts.in_optimizer:
+        return "put sn.safe_clip_by_global_norm before the optimizer, or wrap that in sn.skip_nonfinite"
+    if facts.primitive in ("exp", "expm1", "exp2"):
+        return (
+            "if a log or a quotient follows, jax.nn.logsumexp, jax.nn.softmax or jax.nn.softplus gives the "
+            "true value; if not, find why the exponent is so large"
         )
-    elif half:
-        hint = "keep this result and what follows it in float32, or use bfloat16"
-    else:
-        hint = "rescale the operands; if they grow with each step, lower the learning rate or clip"
-    return Explanation(f"{name} overflow", hint, details)
+    if narrow:
+        return "keep this result and what follows it in float32, or use bfloat16"
+    grows = "; if they grow with each step, lower the learning rate or clip" if facts.has_optimizer else ""
+    return f"rescale the operands{grows}"
 
 
 def _derivative(facts: Facts) -> Explanation | None:
     if not facts.backward:
         return None
-    if facts.primal in _FUNCTIONS:
-        function, where, _, replacement = _FUNCTIONS[facts.primal]
-        return Explanation(f"derivative of {function} {where}", _replacement(facts, replacement))
+    domain = op_of(facts.primal or "").domain
+    if domain and not facts.own_rule:
+        if not _is_outside(facts):
+            return Explanation(
+                f"derivative of {domain.name} {domain.singular}", hints.at_singular_slope(facts, domain)
+            )
+        if facts.primal == "pow":
+            hint = "a negative base has no slope in the exponent, so keep the exponent constant or the base positive"
+            return Explanation("derivative of a power at a negative base", hint)
+        return Explanation(
+            f"derivative of {domain.name} outside its domain", "guard the operand as well as the result"
+        )
     inner = _arithmetic(facts) or _unknown(facts)
+    if facts.own_rule:
+        hint = "the rule is your own, so give it the derivative's limit here, and keep its divisor away from zero"
+        return Explanation(
+            f"{inner.cause} in your derivative rule", hint if facts.op.pole else "mend the rule here"
+        )
     name = next(iter(facts.functions), None)
     cause = f"{inner.cause} in the derivative of {name}" if name else f"{inner.cause} in a derivative rule"
     return Explanation(cause, "guard the operand before the operation, as well as the result after it")
 
 
+def _is_outside(facts: Facts) -> bool:
+    domain, x = facts.op.domain, facts.operands[0] if facts.operands else 0
+    return bool(
+        domain and not isinstance(x, complex) and facts.what == "NaN" and not domain.low <= x <= domain.high
+    )
+
+
 def _arithmetic(facts: Facts) -> Explanation | None:
-    name, operands = facts.primitive, facts.operands
-    masked = "select with jnp.where instead of computing with the infinity"
+    name, operands, domain = facts.primitive, facts.operands, facts.op.domain
     if name in ("div", "rem") and operands[1] == 0:
         cause = "0/0" if operands[0] == 0 else "division by zero"
         if facts.in_optimizer:
             return Explanation(
                 cause, "the optimizer's eps is 0 in this dtype: raise it, or keep the state in float32"
             )
-        return Explanation(cause, _replacement(facts, "safe_divide" if name == "div" else None))
+        return Explanation(cause, hints.at_singular_point(facts, domain))
     if any(math.isinf(abs(x)) for x in operands):
-        spelt = {
-            "mul": "0 * inf",
-            "div": "inf/inf",
-            "add": "inf - inf",
-            "add_any": "inf - inf",
-            "sub": "inf - inf",
-        }
-        return Explanation(spelt.get(name or "", f"{name} of an infinity"), masked)
-    if name in ("dot_general", "conv_general_dilated", "reduce_sum", "cumsum"):
-        return Explanation("0 * inf or inf - inf in a sum", masked)
-    if name in ("pow", "integer_pow"):
-        cause = "0 to a negative power" if operands[0] == 0 else "negative number to a fractional power"
-        return Explanation(cause, _use("safe_power"))
-    if name in _FUNCTIONS:
-        function, _, outside, replacement = _FUNCTIONS[name]
-        operand = outside if outside and facts.what == "NaN" else number(operands[0])
-        return Explanation(f"{function} of {operand}", _replacement(facts, replacement))
-    return None
+        spelt = {"mul": "0 * inf", "div": "inf/inf", **dict.fromkeys(("add", "add_any", "sub"), "inf - inf")}
+        return Explanation(spelt.get(name or "", f"{name} of an infinity"), _SELECT)
+    if facts.op.sums:
+        return Explanation("0 * inf or inf - inf in a sum", _SELECT)
+    if domain is None:
+        return None
+    if _is_outside(facts):
+        beyond = {0: "a negative number"}.get(domain.low) or f"a number below {domain.low}"  # type: ignore[call-overload]
+        beyond = "a number outside [-1, 1]" if domain.high == 1 else beyond
+        cause = "negative number to a fractional power" if name == "pow" else f"{domain.name} of {beyond}"
+        return Explanation(cause, hints.outside_domain(facts, domain))
+    cause = (
+        "0 to a negative power"
+        if name in ("pow", "integer_pow")
+        else f"{domain.name} of {number(operands[0])}"
+    )
+    return Explanation(cause, hints.at_singular_point(facts, domain))
 
 
 def _unknown(facts: Facts) -> Explanation:
-    if facts.primitive in ("pure_callback", "io_callback"):
-        return Explanation(f"a host callback returned {facts.what}", "check the function that it calls")
-    return Explanation(f"{facts.primitive} made {facts.what} of finite operands", _KEEP_INSIDE)
+    hint = "keep the operands inside the function's domain"
+    return Explanation(f"{facts.primitive} made {facts.what} of finite operands", hint)
 
 
-_TABLE = (_given, _nothing_left, _linear_algebra, _gather, _overflow, _derivative, _arithmetic)
+_TABLE = (
+    _given,
+    _empty_reduction,
+    _library_constant,
+    _linear_algebra,
+    _gather,
+    _opaque,
+    _overflow,
+    _derivative,
+    _arithmetic,
+)
 
 
 def explain(facts: Facts) -> Explanation:
     found = next(filter(None, (row(facts) for row in _TABLE)), None) or _unknown(facts)
-    entry = facts.entry
-    replaceable = entry.startswith(("jax.numpy.", "jax.lax.")) or entry.rpartition(".")[2] in _BY_FUNCTION
-    if entry and not replaceable and found.hint.startswith("use sn."):
-        hint = f"keep the arguments of {entry} away from this case, or write it out and {found.hint}"
-        return found._replace(hint=hint)
-    return found
+    if facts.birthplace is None:
+        return found
+    cause = found.cause + (", where the 0 is an underflow" if facts.birthplace.how == "underflow" else "")
+    return Explanation(
+        cause, found.hint, {**found.details, **dict([hints.birthplace_row(facts, facts.birthplace)])}
+    )

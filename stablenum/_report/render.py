@@ -36,7 +36,7 @@ def place(file: str | None, line: int | None) -> str:
     return f"{file}:{line}"
 
 
-def _subscript(numbers: Sequence[int]) -> str:
+def subscript(numbers: Sequence[int]) -> str:
     return f"[{','.join(map(str, numbers))}]"
 
 
@@ -80,10 +80,10 @@ def _outputs(paths: Sequence[str]) -> str:
 def _rows(report: Report) -> list[tuple[str, str]]:
     rows = []
     if origin := report.origin:
-        where = f" at {_subscript(origin.index)}" if origin.index else ""
+        where = f" at {subscript(origin.index)}" if origin.index else ""
         count = f", one of {origin.count} born here" if origin.count > 1 and origin.phase != "input" else ""
         count = count or (f", the first of {origin.count}" if origin.count > 1 else "")
-        kind = f"{origin.dtype}{_subscript(origin.shape)}"
+        kind = f"{origin.dtype}{subscript(origin.shape)}"
         rows.append(
             (
                 "Value" if origin.phase == "input" else "Result",

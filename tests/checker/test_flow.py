@@ -54,19 +54,35 @@ OPERATIONS = {
     "approx_top_k": lambda x: lax.approx_max_k(x, 4)[0],
     "cummax": lambda x: lax.cummax(x, 1),
     "max_pool": lambda x: _pool(x, -np.inf, lax.max),
-    "max_pool_gradient": lambda x: jax.vjp(lambda y: lax.reduce_window(y, -np.inf, lax.max, (1, 2), (1, 2), "VALID"), jnp.ones((4, 8)))[1](x)[0],
+    "max_pool_gradient": lambda x: jax.vjp(
+        lambda y: lax.reduce_window(y, -np.inf, lax.max, (1, 2), (1, 2), "VALID"), jnp.ones((4, 8))
+    )[1](x)[0],
     "scatter_apply": lambda x: x.at[ROWS[:2]].apply(jnp.sin),
     "gamma": lambda x: jax.random.gamma(jax.random.key(0), x),
-    "two_sums": lambda x: lax.reduce((x[:2], x[2:]), (0.0, 0.0), lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 1))[1],
-    "two_pools": lambda x: lax.reduce_window((x, x.T), (0.0, 0.0), lambda a, b: (a[0] + b[0], a[1] * b[1]), (2, 2), (2, 2), "VALID")[0],
-    "upper_solve": lambda x: lax.linalg.triangular_solve(jnp.tri(4).T, x.sum(1)[:, None], left_side=True, lower=False),
+    "two_sums": lambda x: lax.reduce(
+        (x[:2], x[2:]), (0.0, 0.0), lambda a, b: (a[0] + b[0], a[1] + b[1]), (0, 1)
+    )[1],
+    "two_pools": lambda x: lax.reduce_window(
+        (x, x.T), (0.0, 0.0), lambda a, b: (a[0] + b[0], a[1] * b[1]), (2, 2), (2, 2), "VALID"
+    )[0],
+    "upper_solve": lambda x: lax.linalg.triangular_solve(
+        jnp.tri(4).T, x.sum(1)[:, None], left_side=True, lower=False
+    ),
     "right_solve": lambda x: lax.linalg.triangular_solve(jnp.tri(4), x.sum(0)[None], lower=True),
-    "transposed_solve": lambda x: lax.linalg.triangular_solve(jnp.tri(4), x.sum(1)[:, None], left_side=True, lower=True, transpose_a=True),
-    "tridiagonal_solve": lambda x: lax.linalg.tridiagonal_solve(jnp.ones(4), jnp.full(4, 4.0), jnp.ones(4), x),
+    "transposed_solve": lambda x: lax.linalg.triangular_solve(
+        jnp.tri(4), x.sum(1)[:, None], left_side=True, lower=True, transpose_a=True
+    ),
+    "tridiagonal_solve": lambda x: lax.linalg.tridiagonal_solve(
+        jnp.ones(4), jnp.full(4, 4.0), jnp.ones(4), x
+    ),
     "ragged_rows": lambda x: lax.ragged_dot(x, jnp.ones((2, 4, 3)), SIZES),
     "ragged_weights": lambda x: lax.ragged_dot(jnp.ones((4, 2)), x.reshape(2, 2, 4), SIZES),
-    "ragged_contraction": lambda x: jax.vjp(lambda w: lax.ragged_dot(x, w, SIZES), jnp.ones((2, 4, 3)))[1](jnp.ones((4, 3)))[0],
-    "scaled_dot": lambda x: lax.scaled_dot(x.astype("bfloat16"), jnp.ones((4, 2), "bfloat16")).astype("float32"),
+    "ragged_contraction": lambda x: jax.vjp(lambda w: lax.ragged_dot(x, w, SIZES), jnp.ones((2, 4, 3)))[1](
+        jnp.ones((4, 3))
+    )[0],
+    "scaled_dot": lambda x: lax.scaled_dot(x.astype("bfloat16"), jnp.ones((4, 2), "bfloat16")).astype(
+        "float32"
+    ),
 }
 
 

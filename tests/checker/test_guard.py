@@ -278,7 +278,9 @@ def test_a_replay_that_runs_out_of_memory_falls_back_and_never_hides_the_failure
         return go(self)
 
     monkeypatch.setattr(HostOperations, "go", go)
-    monkeypatch.setattr(FollowFaults, "start", lambda *_: pytest.fail("The compiled replay needs more still."))
+    monkeypatch.setattr(
+        FollowFaults, "start", lambda *_: pytest.fail("The compiled replay needs more still.")
+    )
     report = failure(lambda x: jnp.log(x)[::-1].sum(), BAD).report
     assert report.outputs == ("out",) and "RESOURCE_EXHAUSTED" in report.notes[0]
     assert ("whole arrays" in report.notes[-1]) == coarse_works

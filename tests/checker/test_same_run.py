@@ -62,9 +62,15 @@ KINDS = {
     "other_device": lambda f, d: (_jit(f, d), fresh(jax.devices()[-1])),
     "sharded": lambda f, d: (_jit(f, d, in_shardings=ROWS, out_shardings=ROWS), fresh()),
     "offloaded": lambda f, d: (_jit(f, d, out_shardings=ON_HOST), fresh(ON_HOST)),
-    "layout": lambda f, d: (_jit(f, d, in_shardings=(BY_COLUMN, None), out_shardings=BY_COLUMN), fresh(BY_COLUMN)),
+    "layout": lambda f, d: (
+        _jit(f, d, in_shardings=(BY_COLUMN, None), out_shardings=BY_COLUMN),
+        fresh(BY_COLUMN),
+    ),
     "options": lambda f, d: (_jit(f, d, compiler_options={"xla_embed_ir_in_executable": True}), fresh()),
-    "partial": lambda f, d: (functools.partial(_jit(lambda s, x, k: f(s, x * k), d, static_argnames="k"), k=2), fresh()),
+    "partial": lambda f, d: (
+        functools.partial(_jit(lambda s, x, k: f(s, x * k), d, static_argnames="k"), k=2),
+        fresh(),
+    ),
     "pmap": lambda f, d: (jax.pmap(f, donate_argnums=(0,) if d else ()), fresh(ROWS)),
     "filter_jit": lambda f, d: (eqx.filter_jit(f, donate="all" if d else "none"), fresh()),
     "nnx": lambda f, d: (nnx.jit(f, donate_argnums=(0,) if d else ()), Counter()),
@@ -105,7 +111,9 @@ CASES = [*itertools.product(KINDS, (False, True), (False, True))]
 @pytest.mark.parametrize(("kind", "donates", "watch"), CASES)
 def test_results_placement_live_buffers_and_python_state(kind, donates, watch):
     seed = CASES.index((kind, donates, watch))
-    guard = functools.partial(sn.guard, **random.Random(seed).choice([{}, {"lag": 2}, {"keep_inputs": False}]))
+    guard = functools.partial(
+        sn.guard, **random.Random(seed).choice([{}, {"lag": 2}, {"keep_inputs": False}])
+    )
     assert observe(kind, donates, watch, guard, seed) == observe(kind, donates, watch, lambda f: f, seed)
 
 
@@ -148,7 +156,10 @@ def test_ahead_of_time(kind, watch):
 
 
 def test_the_stages_have_the_attributes_of_jax():
-    guarded, x = sn.guard(jax.jit(lambda n, x: jnp.log(x)[:n], static_argnums=0)), jax.ShapeDtypeStruct((3,), "float32")
+    guarded, x = (
+        sn.guard(jax.jit(lambda n, x: jnp.log(x)[:n], static_argnums=0)),
+        jax.ShapeDtypeStruct((3,), "float32"),
+    )
     assert guarded.eval_shape(2, x).shape == (2,) and "log" in str(guarded.trace(2, x).jaxpr)
     compiled = guarded.trace(2, x).lower().compile()
     assert compiled.cost_analysis() and compiled(np.ones(3, np.float32)).tolist() == [0, 0]
@@ -213,7 +224,9 @@ def test_an_object_that_can_change_is_never_frozen(source, holder):
         make, change = SOURCES[source]
         owner = (Frozen if holder == "frozen" else Holder)(make())
         step, args = (wrap(owner.step), ()) if holder == "self" else (wrap(Holder.step), (owner,))
-        return [(float(step(*args, jnp.ones(()))), change and change(owner.held) is None)[0] for _ in range(3)]
+        return [
+            (float(step(*args, jnp.ones(()))), change and change(owner.held) is None)[0] for _ in range(3)
+        ]
 
     with untraced():
         assert run(sn.guard) == run(lambda f: f)
