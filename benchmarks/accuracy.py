@@ -68,7 +68,7 @@ class Draw:
         return offset[:, None] + self.uniform(-3, 3, WIDTH)
 
     def in_line(self) -> Arrays:
-        """Pairs of vectors of any lengths, at angles from wide down to the last digits, near 0 and near pi."""
+        """Pairs of vectors of any lengths, from wide angles down to the last digits of 0 and of pi."""
         a = self.uniform(0.25, 1, WIDTH) * self.signs(WIDTH)
         b = a + np.exp2(-self.uniform(-1, self.info.nmant - 4, 1)) * self.uniform(-0.2, 0.2, WIDTH)
         return self.positive(4)[:, None] * a, (self.positive(4) * self.signs())[:, None] * b / 2
@@ -83,7 +83,8 @@ class Subject(NamedTuple):
     """A scalar function of one row of operands, spelled in several ways.
 
     The floors are the sizes of the terms that cancel in the value and in the gradient. An error is measured
-    against its floor when the result is smaller.
+    against its floor when the result is smaller. A `narrow` function's terms span few powers of two, so its
+    oracle needs few bits.
     """
 
     name: str
@@ -94,6 +95,7 @@ class Subject(NamedTuple):
     padded: Formula | None = None
     floor: float = 0.0
     gradient_floor: float = 0.0
+    narrow: bool = False
 
 
 class Errors(NamedTuple):
@@ -122,8 +124,9 @@ def _angle(a: Sequence[Any], b: Sequence[Any]) -> Any:
 
 
 def _divergence(p: Sequence[Any], q: Sequence[Any]) -> Any:
-    shift = _log_softmax(p) - p[0] - _log_softmax(q) + q[0]
-    return mp.fsum(mp.exp(u - p[0] + _log_softmax(p)) * (u - v + shift) for u, v in zip(p, q, strict=True))
+    p_terms, q_terms = ([mp.exp(v) for v in x] for x in (p, q))
+    gaps = [u - v for u, v in zip(p, q, strict=True)]
+    return mp.fdot(p_terms, gaps) / mp.fsum(p_terms) + mp.log(mp.fsum(q_terms) / mp.fsum(p_terms))
 
 
 def _plain_divergence(p: jax.Array, q: jax.Array) -> jax.Array:
@@ -152,8 +155,8 @@ SUBJECTS = (
             lambda x: jax.lax.rsqrt(x + EPSILON)),
     Subject("safe_divide", lambda d: (d.signed(), d.positive()), mp.fdiv, sn.safe_divide, jnp.divide,
             lambda x, y: x / (y + EPSILON)),
-    Subject("safe_exp", lambda d: (d.uniform(d.info.minexp, d.info.maxexp) * math.log(2),), mp.exp, sn.safe_exp,
-            jnp.exp),
+    Subject("safe_exp", lambda d: (d.uniform(d.info.minexp, d.info.maxexp) * math.log(2),), mp.exp,
+            sn.safe_exp, jnp.exp, narrow=True),
     Subject("safe_log", lambda d: (d.positive(),), mp.log, sn.safe_log, jnp.log,
             lambda x: jnp.log(x + EPSILON)),
     Subject("safe_xlogy", lambda d: (d.signed(), d.positive()), lambda x, y: x * mp.log(y), sn.safe_xlogy,
@@ -200,7 +203,7 @@ SUBJECTS = (
             lambda x, b: max(x) + mp.log(mp.fdot(b, [mp.exp(v - max(x)) for v in x])),
             lambda x, b: sn.safe_logsumexp(x, b=b), lambda x, b: jax.nn.logsumexp(x, b=b), floor=64.0),
     Subject("safe_kl_divergence", Draw.close_logits, _divergence, sn.safe_kl_divergence, _plain_divergence,
-            gradient_floor=0.25),
+            gradient_floor=0.25, narrow=True),
     Subject("safe_segment_mean", lambda d: (d.vector(),), lambda x: mp.fsum(x) / len(x),
             _in_one_segment(sn.safe_segment_mean), jnp.mean),
     Subject("safe_segment_softmax", lambda d: (d.logits(),), lambda x: mp.exp(_log_softmax(x)),
@@ -250,7 +253,7 @@ def measure(
     drawn = subject.draw(Draw(dtype, points, seed))
     operands = [np.where(abs(x) < float(info.tiny), 0, x).astype(jnp.dtype(dtype)) for x in drawn]
     # Enough bits to see the smallest slope beside the largest value.
-    with mp.workprec(2 * (info.maxexp - info.minexp) + 300):
+    with mp.workprec(400 if subject.narrow else 2 * (info.maxexp - info.minexp) + 300):
         truths = [
             _truth(subject, [np.asarray(x, np.float64) for x in row]) for row in zip(*operands, strict=True)
         ]

@@ -61,7 +61,7 @@ def standardize(
 
 
 class _Scores(NamedTuple):
-    """`z = deviations * gain`, in the units of `moments`, and the elements that are not taken for the mean."""
+    """`z = deviations * gain`, in the units of `moments`, and the elements not taken to be the mean."""
 
     moments: Moments
     deviations: jax.Array

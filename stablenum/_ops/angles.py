@@ -92,11 +92,13 @@ def _measure(a: jax.Array, b: jax.Array, axes: Axes) -> _Pair:
     product, norms = (a * b).sum(axes, keepdims=True), a_size.norm * b_size.norm
     # A product of exactly 0 is common, and is right unless it underflowed beside small norms.
     trusted = is_whole(norms) & (is_whole(product) | ((abs(product) < 1) & (norms >= 1)))
-    cosine = plain_or_careful(
-        trusted,
-        product / jnp.where(trusted, norms, 1),
-        lambda: (a_size.shrink(a) * b_size.shrink(b)).sum(axes, keepdims=True),
-    )
+
+    def careful() -> jax.Array:
+        # XLA would multiply two constant vectors before it shrinks them.
+        u, v = lax.optimization_barrier(a), lax.optimization_barrier(b)
+        return (a_size.shrink(u) * b_size.shrink(v)).sum(axes, keepdims=True)
+
+    cosine = plain_or_careful(trusted, product / jnp.where(trusted, norms, 1), careful)
     return _Pair(jnp.where(abs(cosine) > 1, jnp.sign(cosine), cosine), a_size, b_size)
 
 

@@ -12,6 +12,7 @@ from jax import lax
 from stablenum._ops.arguments import Axes
 from stablenum._ops.arithmetic import reciprocal, sqrt
 from stablenum._ops.shortcut import is_whole, plain_or_careful
+from stablenum._ops.slopes import times
 
 
 class Length(NamedTuple):
@@ -29,7 +30,7 @@ class Length(NamedTuple):
 
     def shrink(self, x: jax.Array) -> jax.Array:
         """Return `x / norm`, and 0 where the norm is zero."""
-        return (x * self.scale) * reciprocal(self.scaled)
+        return times(x, (self.scale, reciprocal(self.scaled)))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -54,8 +55,12 @@ def _length(x: jax.Array, axes: Axes) -> Length:
 def _length_jvp(axes: Axes, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[Length, Length]:
     (x,), (dx,) = primals, tangents
     out = length(x, axes)
-    change = (out.shrink(x) * dx).sum(axes, keepdims=True)
-    return out, Length(change, change * out.scale, jnp.zeros_like(out.scale))
+    return out, _growth(out, out.shrink(x), dx, axes)
+
+
+def _growth(size: Length, unit: jax.Array, dx: jax.Array, axes: Axes) -> Length:
+    change = (unit * dx).sum(axes, keepdims=True)
+    return Length(change, change * size.scale, jnp.zeros_like(size.scale))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -81,5 +86,4 @@ def _direction_jvp(
     unit, size = direction(x, axes)
     step = size.shrink(dx)
     along = (unit * step).sum(axes, keepdims=True)
-    change = Length(along * size.norm, along * size.scaled, jnp.zeros_like(size.scale))
-    return (unit, size), (step - unit * along, change)
+    return (unit, size), (step - unit * along, _growth(size, unit, dx, axes))

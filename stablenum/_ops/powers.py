@@ -17,9 +17,9 @@ from stablenum._ops.slopes import Factors, SafeOp, nan_or_one
 
 
 def safe_exp(x: ArrayLike) -> jax.Array:
-    """Take the exponential, which is the dtype's largest value, with a zero gradient, where it would overflow.
+    """Take the exponential, with the dtype's largest value and a zero gradient where it would overflow.
 
-    `jnp.exp` overflows from 88.7 in float32 and from 11.1 in float16. An `x` of infinity still gives infinity.
+    `jnp.exp` overflows from 88.7 in float32 and from 11.1 in float16. An infinite `x` still shows.
 
     Args:
       x: A real array.

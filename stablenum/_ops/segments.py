@@ -126,7 +126,9 @@ def _arguments(
     chex.assert_type(ids, int, custom_message=message, include_default_message=False)
     check_shape("segment_ids", ids, x.shape[:1], f"one id for each row of `{name}`")
     try:
-        count = num_segments if jax.export.is_symbolic_dim(num_segments) else operator.index(num_segments)
+        count: Any = (
+            num_segments if jax.export.is_symbolic_dim(num_segments) else operator.index(num_segments)
+        )
     except TypeError:
         raise TypeError(
             f"`num_segments` must be a static integer, got {num_segments!r}. Under jax.jit, mark it static."
@@ -173,7 +175,7 @@ def _spread(values: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def _sum(x: jax.Array, ids: jax.Array, count: int) -> jax.Array:
-    """A scatter adds in sequence, which loses a long segment's digits. So rows take turns among several sums."""
+    """A scatter adds in sequence, which loses a long segment's digits. So rows take turns among sums."""
     rows = x.shape[0]
     parts = rows // (_RUN * count) if isinstance(rows * count, int) else 1
     if parts <= 1:

@@ -186,7 +186,9 @@ def _log_total(x: jax.Array, top: jax.Array, offset: jax.Array, *, axes: Axes) -
 
 
 @_log_total.defslopes
-def _log_total_slopes(out: jax.Array, x: jax.Array, top: jax.Array, offset: jax.Array, *, axes: Axes) -> list[Factors]:
+def _log_total_slopes(
+    out: jax.Array, x: jax.Array, top: jax.Array, offset: jax.Array, *, axes: Axes
+) -> list[Factors]:
     return [(_probabilities(x, axes),)]
 
 
@@ -273,7 +275,9 @@ def _weighted_total_jvp(axes: Axes, primals: tuple[jax.Array, ...], tangents: tu
     total, scale = _weighted_total(x, b, top, axes)
     kept, roots = x != -jnp.inf, _roots(x, top)
     scaled = roots * lax.stop_gradient(scale)
-    change = keep(kept, dx) * ((keep(kept, b) * scaled) * roots) + times(keep(kept, db), (scaled, roots))
+    terms = times(keep(kept, b), (scaled, roots))
+    # As in `times`, the negations keep XLA from regrouping constant factors.
+    change = -keep(kept, dx) * -terms + times(keep(kept, db), (scaled, roots))
     return (total, scale), (change.sum(axes, keepdims=True), jnp.zeros_like(scale))
 
 

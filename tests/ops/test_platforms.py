@@ -36,21 +36,20 @@ def test_constants_give_what_arguments_give(case):
     """XLA folds constants, and regroups the products in which they stand."""
     rows = with_rows(0, 1e-30, 1, LARGEST)
     rows[:, 2] = [[1, -1, 0], [1, 0, -1]]
-    points = [rows, (rows[0], rows[1, ::-1]), 0 * rows]
+    rows[1, :, 0] = rows[1, ::-1, 0]
+    points = [rows, 0 * rows, with_rows(*[3e38] * 4)]
     run = functools.partial(flat, case.safe)
     compiled = quick_jit(run)
     want = [compiled(x, y) for x, y in points]
 
-    def closed_over(xs, ys):
-        pairs = zip(points, xs, ys, strict=True)
-        return [(run(x, y), run(x, traced_y), run(traced_x, y)) for (x, y), traced_x, traced_y in pairs]
+    def closed_over(x, y):
+        return run(points[0][0], y), run(x, points[0][1]), *(run(*point) for point in points)
 
-    for got, expected in zip(quick_jit(closed_over)(*zip(*points, strict=True)), want, strict=True):
+    for got, expected in zip(quick_jit(closed_over)(*points[0]), want[:1] * 2 + want, strict=True):
         finite = np.isfinite(expected)
         # The gradients of these two cancel, which leaves rounding error.
         noise = 1e-6 if case.name in ("safe_kl_divergence", "batch_norm") else 64 * TINY
-        for each in got:
-            np.testing.assert_allclose(np.asarray(each)[finite], np.asarray(expected)[finite], 1e-3, noise)
+        np.testing.assert_allclose(np.asarray(got)[finite], np.asarray(expected)[finite], 1e-3, noise)
 
 
 def test_the_norm_and_the_direction_of_a_constant_zero_row():
@@ -63,7 +62,7 @@ def test_the_norm_and_the_direction_of_a_constant_zero_row():
 def test_subnormals_that_are_kept_give_finite_results(case):
     """Either they count as zero, or the result is the true one, which float64 gives.
 
-    The program is the one for a GPU, so the last point also compares its careful formulas with a CPU's plain ones.
+    The program is a GPU's, so the last point compares its careful formulas with a CPU's plain ones.
     """
     x, y = ordinary()
     small_x, small_y = x * np.float32(SUBNORMAL), y * np.float32(SUBNORMAL)
