@@ -1,6 +1,6 @@
 """Measure each safe function's worst error against mpmath, beside the plain formula and the epsilon trick.
 
-    python benchmarks/accuracy.py [--dtype float32] [--points 2000] [--seed 0]
+    python -m benchmarks.accuracy [--dtype float32] [--points 2000] [--seed 0]
 
 Operands cover the dtype's whole range. A point counts wherever the exact result is a normal number.
 """

@@ -9,6 +9,8 @@ from stablenum._ops.cast import safe_cast as safe_cast
 from stablenum._ops.distances import safe_cdist as safe_cdist
 from stablenum._ops.distances import safe_normalize as safe_normalize
 from stablenum._ops.divergence import safe_kl_divergence as safe_kl_divergence
+from stablenum._ops.logsumexp import safe_logaddexp as safe_logaddexp
+from stablenum._ops.logsumexp import safe_logsumexp as safe_logsumexp
 from stablenum._ops.means import safe_mean as safe_mean
 from stablenum._ops.norms import safe_norm as safe_norm
 from stablenum._ops.powers import safe_exp as safe_exp
@@ -20,8 +22,6 @@ from stablenum._ops.segments import safe_segment_mean as safe_segment_mean
 from stablenum._ops.segments import safe_segment_min as safe_segment_min
 from stablenum._ops.segments import safe_segment_softmax as safe_segment_softmax
 from stablenum._ops.softmax import safe_log_softmax as safe_log_softmax
-from stablenum._ops.softmax import safe_logaddexp as safe_logaddexp
-from stablenum._ops.softmax import safe_logsumexp as safe_logsumexp
 from stablenum._ops.softmax import safe_softmax as safe_softmax
 from stablenum._ops.trigonometry import safe_arccos as safe_arccos
 from stablenum._ops.trigonometry import safe_arcsin as safe_arcsin

@@ -12,6 +12,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
+from stablenum._mesh import vary_alike
 from stablenum._ops.arguments import Axes, Axis, canonical_axes, common_shape, operands
 from stablenum._ops.lengths import Length, direction, length
 from stablenum._ops.scaling import is_zero, laid_out_like, top_exponent, two_to
@@ -125,6 +126,8 @@ def _cosine_jvp(
 
 @functools.partial(jax.jit, static_argnums=2)
 def _angle(a: jax.Array, b: jax.Array, axes: Axes) -> jax.Array:
+    # A shared operand's gradient is summed over the shards, which must not happen in a branch that some skip.
+    a, b = vary_alike(a, b)
     pair = _measure(a, b, axes)
     # A cosine of 0 may stand for a zero vector.
     trusted = (abs(pair.cosine) < _STEEP) & (pair.cosine != 0)

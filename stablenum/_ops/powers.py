@@ -46,7 +46,9 @@ def _overflows(x: jax.Array, largest: float) -> jax.Array:
 @SafeOp
 def _exp(x: jax.Array, *, largest: float) -> jax.Array:
     saturated = _overflows(x, largest)
-    return jnp.where(saturated, largest, lax.exp(jnp.where(saturated, 0, x)))
+    out = lax.exp(jnp.where(saturated, 0, x))
+    # An inexact exponential may overflow just below the edge.
+    return jnp.where(saturated | ((out > largest) & (x < jnp.inf)), largest, out)
 
 
 @_exp.defslopes

@@ -102,3 +102,14 @@ def test_cdist_in_blocks_with_split_rows(split):
         a, b = (jax.device_put(x, jax.P(name)) for x, name in zip((a, b), split, strict=True))
         gradients = quick_jit(jax.grad(weighted_distances, (0, 1)))(a, b, weights)
     assert_matches(gradients, want[1])
+
+
+@four_devices
+def test_shards_that_need_different_formulas_for_their_angles():
+    a, b = np.float32([[1, 1e-6], [1, 2], [0, 1], [-1, 3]]), np.float32([2, 0])
+    mesh = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Auto,))
+    mapped = jax.shard_map(
+        sn.safe_angle, mesh=mesh, in_specs=(jax.P("rows"), jax.P()), out_specs=jax.P("rows")
+    )
+    got = quick_jit(jax.value_and_grad(lambda b: mapped(a, b).sum()))(b)
+    assert_matches(got, (np.arctan2(a[:, 1], a[:, 0]).sum(), np.array([0, -2])))
