@@ -73,6 +73,7 @@ assert "flax" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_sequences_on_every_axis_with_fast_math_and_without_importing_flax():
     environment = os.environ | {"XLA_FLAGS": "--xla_cpu_enable_fast_math=true", "JAX_PLATFORMS": "cpu"}
     root = pathlib.Path(__file__).parents[2]

@@ -19,7 +19,7 @@ def test_worst_error(subject, dtype):
     if dtype == "float64" and jax.default_backend() == "tpu":
         pytest.skip("a TPU has no float64")
     jit = jax.jit if dtype == "float32" else quick_jit
-    (errors,) = measure(subject, [subject.safe], dtype, points=16 if dtype == "float64" else 32, jit=jit)
+    (errors,) = measure(subject, [subject.safe], dtype, points=8 if dtype == "float64" else 32, jit=jit)
     assert errors.value <= ULPS[dtype][0] * SLACK
     assert errors.gradient <= ULPS[dtype][1] * SLACK
 

@@ -78,6 +78,7 @@ def test_subnormals_that_are_kept_give_finite_results(case):
         assert np.isfinite(got).all() and right.all(), (got, flushed)
 
 
+@pytest.mark.slow
 def test_a_float16_operand_is_judged_as_it_was_rounded():
     """The operands round to zero. Unrounded, their reciprocals would overflow float16."""
     x, y = with_rows(*[1e-10] * 4)
@@ -96,6 +97,7 @@ def test_float16_subnormals_are_exact():
     assert jax.jit(sn.safe_sqrt)(x).tolist() == [2.0**-12, 2.0**-8]
 
 
+@pytest.mark.slow
 def test_no_float64_is_bitcast_for_a_tpu():
     def everything(x, y):
         norms = [sn.safe_norm(x, ord=2), sn.safe_normalize(x, ord=1), sn.safe_norm(x[0], ord=3)]

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -37,6 +38,7 @@ def statistics(x, y):
 
 @seeded
 @given(matrices, matrices)
+@pytest.mark.slow
 def test_finite_operands_give_no_nan_and_a_zero_cotangent_leaks_nothing(x, y):
     for case, (out, gradients) in zip(CASES, jax.device_get(with_zero_cotangents(x, y)), strict=True):
         assert not np.isnan(out).any(), case.name

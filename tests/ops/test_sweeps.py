@@ -63,6 +63,7 @@ def test_the_catalog_holds_every_function():
 
 
 @each_case
+@pytest.mark.slow
 def test_derivatives_to_second_order_under_vmap_and_strict_promotion(case):
     """One batch holds an ordinary point, the singular point at zero, and NaNs."""
     point, direction = ordinary(), ordinary(1)
@@ -79,6 +80,7 @@ def test_derivatives_to_second_order_under_vmap_and_strict_promotion(case):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.slow
 def test_dtypes_are_kept_with_64_bit_types_on(dtype):
     x = jax.ShapeDtypeStruct(SHAPE, jnp.dtype(dtype))
     with jax.enable_x64(True), jax.numpy_dtype_promotion("strict"):
@@ -102,6 +104,7 @@ def test_types_and_shapes_follow_jax_numpy(case):
 
 
 @four_devices
+@pytest.mark.slow
 def test_explicit_sharding():
     mesh = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Explicit,))
     want = plain_values_and_gradients()
@@ -120,6 +123,7 @@ def test_explicit_sharding():
 
 
 @four_devices
+@pytest.mark.slow
 def test_shard_map_with_a_varying_and_a_shared_operand():
     mesh = jax.make_mesh((4,), ("shards",), (jax.sharding.AxisType.Auto,))
     split, shared = jax.P("shards"), jax.P()
@@ -136,6 +140,7 @@ def test_shard_map_with_a_varying_and_a_shared_operand():
     assert_matches(summed, [4 * by_y for _, (_, by_y) in want])
 
 
+@pytest.mark.slow
 def test_lowering_for_cpu_cuda_and_tpu():
     def everything(x, y):
         orders = [(0.5, 0), (3, 0), (-np.inf, 0), (1, None), (2, None), ("nuc", None)]

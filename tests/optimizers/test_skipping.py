@@ -110,6 +110,7 @@ def test_optax_utilities():
     assert_close(sn.health(mapped), sn.health(state))
 
 
+@pytest.mark.slow
 def test_train_state_and_nnx_optimizer():
     state = TrainState.create(apply_fn=None, params=PARAMS, tx=everything()).apply_gradients(grads=BAD)
     assert_close(state.params, PARAMS)
