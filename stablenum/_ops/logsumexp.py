@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,30 @@ from stablenum._ops.slopes import Factors, SafeOp, nan_or_one, times
 from stablenum._ops.softmax import exclude, log_total, masked, peak
 
 
+@overload
+def safe_logsumexp(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    where: ArrayLike | None = None,
+    keepdims: bool = False,
+    b: ArrayLike | None = None,
+    return_sign: Literal[False] = False,
+) -> jax.Array: ...
+
+
+@overload
+def safe_logsumexp(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    where: ArrayLike | None = None,
+    keepdims: bool = False,
+    b: ArrayLike | None = None,
+    return_sign: Literal[True],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
 def safe_logsumexp(
     x: ArrayLike,
     axis: Axis = None,
@@ -35,7 +59,7 @@ def safe_logsumexp(
     keepdims: bool = False,
     b: ArrayLike | None = None,
     return_sign: bool = False,
-) -> Any:
+) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Take `log(sum(b * exp(x)))`, which is the dtype's lowest finite value when nothing is left.
 
     `jax.nn.logsumexp` is -inf there, with a NaN gradient. Terms that cancel to 0 leave nothing, too.
