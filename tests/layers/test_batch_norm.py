@@ -162,12 +162,12 @@ def test_a_feature_axis_that_is_split_over_devices():
     assert_matches(got, expected(x, cotangent))
 
 
-def test_float16_statistics_stay_finite_when_casts_are_elided():
-    old = sn.BatchStats(*np.float16(OLD))
-    x = normal(8, 4) * np.float32([1, 1, 1e3, 1]) + np.float32([0, 0, 0, 1e6])
-    _, stats = eliding_jit(lambda x: sn.batch_norm(x, old, momentum=0.0))(x)
-    np.testing.assert_array_equal(np.array(stats)[:, 2:], np.array(old)[:, 2:])
-    assert_matches(stats.var[:2], x[:, :2].var(0), 1e-3)
+def test_a_float16_input_is_normalized_as_it_was_rounded_when_casts_are_elided():
+    """The feature rounds to a constant, and the next one overflows."""
+    x = np.float32([1, 1e6, 0, 0]) + np.float32([1e-5, 1, 1, 1]) * normal(8, 4)
+    y, stats = eliding_jit(lambda x: sn.batch_norm(x.astype("float16"), OLD, epsilon=0.0))(x)
+    np.testing.assert_array_equal(y[:, :2], [[0, np.nan]] * 8)
+    assert (stats.mean[1], stats.var[1]) == (OLD.mean[1], OLD.var[1])
 
 
 @pytest.mark.parametrize("masked", [False, True])
