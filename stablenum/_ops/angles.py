@@ -12,6 +12,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
+from stablenum._mesh import vary_alike
 from stablenum._ops.arguments import Axes, Axis, canonical_axes, common_shape, operands
 from stablenum._ops.lengths import Length, direction, length
 from stablenum._ops.scaling import is_zero, laid_out_like, top_exponent, two_to
@@ -92,11 +93,13 @@ def _measure(a: jax.Array, b: jax.Array, axes: Axes) -> _Pair:
     product, norms = (a * b).sum(axes, keepdims=True), a_size.norm * b_size.norm
     # A product of exactly 0 is common, and is right unless it underflowed beside small norms.
     trusted = is_whole(norms) & (is_whole(product) | ((abs(product) < 1) & (norms >= 1)))
-    cosine = plain_or_careful(
-        trusted,
-        product / jnp.where(trusted, norms, 1),
-        lambda: (a_size.shrink(a) * b_size.shrink(b)).sum(axes, keepdims=True),
-    )
+
+    def careful() -> jax.Array:
+        # XLA would multiply two constant vectors before it shrinks them.
+        u, v = lax.optimization_barrier(a), lax.optimization_barrier(b)
+        return (a_size.shrink(u) * b_size.shrink(v)).sum(axes, keepdims=True)
+
+    cosine = plain_or_careful(trusted, product / jnp.where(trusted, norms, 1), careful)
     return _Pair(jnp.where(abs(cosine) > 1, jnp.sign(cosine), cosine), a_size, b_size)
 
 
@@ -123,6 +126,8 @@ def _cosine_jvp(
 
 @functools.partial(jax.jit, static_argnums=2)
 def _angle(a: jax.Array, b: jax.Array, axes: Axes) -> jax.Array:
+    # A shared operand's gradient is summed over the shards, which must not happen in a branch that some skip.
+    a, b = vary_alike(a, b)
     pair = _measure(a, b, axes)
     # A cosine of 0 may stand for a zero vector.
     trusted = (abs(pair.cosine) < _STEEP) & (pair.cosine != 0)
