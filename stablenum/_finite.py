@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from stablenum._mesh import is_on_one_cpu, on_device, varying_axes
+from stablenum._mesh import is_in_host_memory, on_device, varying_axes
 
 # Below this size a kernel's launch costs more than its work, so like arrays share one.
 _SMALL = 1 << 15
@@ -67,7 +67,7 @@ _compiled_severity = jax.jit(severity)
 def read_severities(arrays: Sequence[ArrayLike]) -> list[Severity]:
     """Looks at concrete arrays one at a time, so that each shape is compiled once for all its arrays."""
     found = [
-        _compiled_severity(x) if isinstance(x, jax.Array) and not is_on_one_cpu(x) else host_severity(x)
+        _compiled_severity(x) if isinstance(x, jax.Array) and not is_in_host_memory(x) else host_severity(x)
         for x in arrays
     ]
     return [Severity(int(x)) for x in jax.device_get(found)]

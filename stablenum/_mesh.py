@@ -60,6 +60,9 @@ def on_device(x: jax.Array) -> jax.Array:
     return jax.device_put(x, space.Device) if jax.typeof(x).memory_space == space.Host else x
 
 
+def is_in_host_memory(x: jax.Array) -> bool:
+    return x.is_fully_addressable and next(iter(x.sharding.device_set)).platform == "cpu"
+
+
 def is_on_one_cpu(x: jax.Array) -> bool:
-    devices = x.sharding.device_set
-    return len(devices) == 1 and next(iter(devices)).platform == "cpu"
+    return len(x.sharding.device_set) == 1 and is_in_host_memory(x)

@@ -126,7 +126,7 @@ def _unit(name: str, safe: str | None) -> Domain:
 _ROWS: dict[str, Op] = {
     """copy name stop_gradient pvary preduced optimization_barrier layout_constraint relayout stage device_put
     sharding_constraint reshard with_memory_space_constraint xla_metadata_value reduced_vary_cast
-    reduced_vary_cast_p vary_unreduced_cast vary_unreduced_cast_p stablenum_mark""": _identity(),
+    reduced_vary_cast_p vary_unreduced_cast vary_unreduced_cast_p stablenum_mark stablenum_all_lanes""": _identity(),
     "nonbatchable nondifferentiable nondifferentiable_backward": _identity(),  # Equinox's.
     """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice pad reshape rev select_n slice split
     squeeze stack tile transpose unstack scatter""": _move(),

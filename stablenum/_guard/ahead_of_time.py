@@ -12,6 +12,7 @@ import jax
 from stablenum import _compat
 from stablenum._guard.plan import Plan
 from stablenum._guard.runner import Runner
+from stablenum._guard.settings import Settings
 from stablenum._step.flatten import Inputs
 from stablenum._step.step import Step, Untraceable
 
@@ -55,12 +56,12 @@ class Signature:
             whole.insert(i, self._args[i])
         return tuple(whole), self._kwargs | kwargs
 
-    def runner(self, compiled: Any, options: Mapping[str, Any], keep_inputs: bool, lags: bool) -> Runner:
+    def runner(self, compiled: Any, options: Mapping[str, Any], settings: Settings) -> Runner:
         def executable(*args: Any, **kwargs: Any) -> Any:
             dynamic = [x for i, x in enumerate(args) if i not in self._args]
             return compiled(*dynamic, **{name: x for name, x in kwargs.items() if name not in self._kwargs})
 
-        runner = Runner(self._step, keep_inputs, lags, executable)
+        runner = Runner(self._step, settings, executable)
         if self._traced:
             layout, traced = self._traced
             placement = traced.placement

@@ -35,10 +35,6 @@ class Sources:
     opaque: bool = False
     nodes: set[Node] = dataclasses.field(default_factory=set)
 
-    @property
-    def may_be_meant(self) -> bool:
-        return self.written or self.opaque or bool(self.arguments)
-
 
 class Copies:
     """The sources of the checks of one step."""

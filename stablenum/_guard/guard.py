@@ -5,9 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-import operator
 import os
-import pathlib
 import pkgutil
 import types
 import warnings
@@ -18,10 +16,10 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 import jax
 import numpy as np
 
-from stablenum._dump.dump import write_dump
-from stablenum._guard import ahead_of_time, donation, foreign_errors
+from stablenum._guard import ahead_of_time, donation
+from stablenum._guard.judge import Judge
 from stablenum._guard.runner import Call, Runner
-from stablenum._replay.search import Failure, undisturbed
+from stablenum._guard.settings import Settings
 from stablenum._report.report import NonFiniteError, Report
 from stablenum._step.policy import Patterns, Policy
 from stablenum._step.step import Step
@@ -31,29 +29,16 @@ R = TypeVar("R")
 _DECORATOR: Any = object()
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The options of `guard`, checked."""
-
-    policy: Policy
-    on_error: Callable[[NonFiniteError], Any] | None
-    dump: pathlib.Path | None
-    max_dumps: int
-    first_step: int
-    lag: int
-    keep_inputs: bool
-
-
 class Guard(Generic[P, R]):
     """A guarded step, as `guard` returns it. As a context manager it calls `flush` on the way out."""
 
     __module__ = "stablenum"
 
     def __init__(self, step: Callable[P, R], settings: Settings, runner: Runner | None = None) -> None:
-        self._runner = runner or Runner(Step(step, settings.policy), settings.keep_inputs, settings.lag > 0)
+        self._runner = runner or Runner(Step(step, settings.policy), settings)
         functools.update_wrapper(self, step, updated=())
         self._user_step, self._settings = step, settings
-        self._number, self._dumps_left = settings.first_step, settings.max_dumps
+        self._judge, self._number = Judge(self._runner, settings), settings.first_step
         self._pending: collections.deque[Call] = collections.deque()
         self._latest_inputs: list[Any] = []
         self._exposed: set[int] = set()
@@ -67,7 +52,7 @@ class Guard(Generic[P, R]):
         lag = self._settings.lag
         if len(self._pending) > lag:  # An interrupt has left a call unjudged.
             self._drain(lag)
-        call = self._runner.dispatch(args, kwargs)
+        call = self._judge.dispatch(args, kwargs)
         call.number, self._number = self._number, self._number + 1
         if lag:
             self._outlast_the_caller(call)
@@ -123,10 +108,10 @@ class Guard(Generic[P, R]):
         name = getattr(self, "__qualname__", "<none>")
         if "<" not in name and _is_named(self, f"{self.__dict__.get('__module__')}:{name}"):
             return name  # As a decorator, it has taken the name under which its step would be pickled.
-        settings = dataclasses.replace(self._settings, first_step=self._number, max_dumps=self._dumps_left)
+        settings = dataclasses.replace(self._settings, first_step=self._number, max_dumps=self._judge.dumps_left)
         return Guard, (self._user_step, settings)
 
-    # Judging.
+    # The calls that are not yet judged.
 
     def _outlast_the_caller(self, call: Call) -> None:
         """Copies the inputs that the caller may refill, or donate to another function, before they are judged."""
@@ -145,7 +130,7 @@ class Guard(Generic[P, R]):
         while pending and (len(pending) > keep or _is_ready(pending[0])):
             call = pending[0]
             try:
-                error = self._judge(call)
+                error = self._judge.error_of(call)
             except Exception:
                 pending.clear()  # The calls after it ran on its bad state.
                 raise
@@ -164,49 +149,6 @@ class Guard(Generic[P, R]):
                 raise error
             self._settings.on_error(error)  # type: ignore[arg-type]
 
-    def _judge(self, call: Call) -> Exception | None:
-        with undisturbed():
-            bad, assertion = (
-                self._runner.failed_checks(call),
-                foreign_errors.failed_assertion(call.assertions),
-            )
-            if (bad or assertion) and (error := self._investigate(call, bad, assertion)):
-                return error
-        call.release()
-        return None
-
-    def _investigate(self, call: Call, bad: dict[Any, Any], assertion: Exception | None) -> Exception | None:
-        runner = self._runner
-        if certain := bool(assertion or call.plan is None or call.plan.is_certain(bad)):
-            call.undo()
-        failure = Failure({}, {}, raised=True) if assertion else runner.failure(call, bad)
-        if certain and self._settings.on_error is None and not self._settings.lag:
-            call.result = None  # Nobody will get it, and the replay may need its memory.
-        report = runner.explain(call, failure)
-        if report.ok and not certain:
-            return None
-        call.undo()
-        report.step = call.number
-        inputs = runner.step.inputs(call.flat) if call.has_inputs else None
-        error: Any = assertion or NonFiniteError(report, inputs)
-        if assertion:
-            error.report, error.step, error.inputs, error.dump = report, call.number, inputs, None
-            foreign_errors.annotate(error, report)
-        self._write_dump(error)
-        return error
-
-    def _write_dump(self, error: NonFiniteError) -> None:
-        folder = self._settings.dump
-        if folder is None or not self._dumps_left:
-            return
-        try:
-            error.dump = write_dump(folder, error.report, error.inputs)
-        except Exception as failure:
-            error.add_note(f"No dump was written to {folder}: {type(failure).__name__}: {failure}")
-        else:
-            self._dumps_left -= 1
-            error.add_note(f"The report and the inputs are in {error.dump}. Open them with sn.load_dump.")
-
 
 class _CompiledGuard(Guard[..., Any]):
     """A guarded executable. It has the attributes of JAX's, such as `cost_analysis`."""
@@ -219,7 +161,7 @@ class _CompiledGuard(Guard[..., Any]):
         options: Mapping[str, Any],
     ) -> None:
         super().__init__(
-            compiled, settings, signature.runner(compiled, options, settings.keep_inputs, settings.lag > 0)
+            compiled, settings, signature.runner(compiled, options, settings)
         )
         self._signature = signature
 
@@ -258,16 +200,6 @@ def _warn_of_lost_failures(pending: collections.deque[Call]) -> None:
             return
 
 
-def _count(name: str, value: Any) -> int:
-    try:
-        count = operator.index(value)
-    except TypeError:
-        raise TypeError(f"`{name}` must be an integer, not {value!r}.") from None
-    if count < 0:
-        raise ValueError(f"`{name}` must be 0 or more, not {count}.")
-    return count
-
-
 @overload
 def guard(step: Callable[P, R], **options: Any) -> Guard[P, R]: ...
 
@@ -287,6 +219,7 @@ def guard(  # type: ignore[misc]
     first_step: int = 0,
     lag: int = 0,
     keep_inputs: bool = True,
+    budget: float | None = None,
 ) -> Any:
     """Wraps a step so that a NaN or an infinity in its outputs raises, and names the line that made it.
 
@@ -306,6 +239,7 @@ def guard(  # type: ignore[misc]
         surfaces up to `lag` calls late, with its own step and inputs. End the run with `.flush()`.
       keep_inputs: whether to keep a call's inputs until it is judged, although the step donates them. With
         False nothing is copied, and a failing call whose inputs are gone has no origin.
+      budget: the seconds that the search for an origin may take. The error is then raised with what is known.
 
     Returns:
       A function with the signature and results of `step`.
@@ -324,23 +258,8 @@ def guard(  # type: ignore[misc]
       ...     print(error.step, error.report.origin.cause)
       1 derivative of sqrt at 0
     """
-    if on_error is not None and not callable(on_error):
-        raise TypeError(f"`on_error` must be a function of the error, such as `print`, not {on_error!r}.")
-    if dump is not None and not isinstance(dump, (str, os.PathLike)):
-        raise TypeError(f"`dump` must be the path of a folder, not {dump!r}.")
-    if dump is not None and "://" in os.fspath(dump):
-        raise ValueError(f"`dump` must be a folder on a mounted file system, not the URL {dump!r}.")
-    if not isinstance(keep_inputs, bool):
-        raise TypeError(f"`keep_inputs` must be True or False, not {keep_inputs!r}.")
-    settings = Settings(
-        Policy.of(ignore, allow_inf),
-        on_error,
-        None if dump is None else pathlib.Path(dump).expanduser().absolute(),
-        _count("max_dumps", max_dumps),
-        _count("first_step", first_step),
-        _count("lag", lag),
-        keep_inputs,
-    )
+    policy = Policy.of(ignore, allow_inf)
+    settings = Settings(policy, on_error, dump, max_dumps, first_step, lag, keep_inputs, budget).checked()
     return functools.partial(Guard, settings=settings) if step is _DECORATOR else Guard(step, settings)
 
 
@@ -360,10 +279,5 @@ def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     step = Step(fn._runner.step.given, fn._settings.policy) if isinstance(fn, Guard) else Step(fn, Policy())
     if isinstance(fn, _CompiledGuard):
         args, kwargs = fn._signature.complete(args, kwargs)
-    runner = Runner(step)
-    call = runner.dispatch(args, kwargs)
-    call.undo()
-    with undisturbed():
-        failure = runner.failure(call, runner.failed_checks(call))
-        call.result = None
-        return runner.explain(call, failure, finds_masked=True)
+    settings = Settings(step.policy)
+    return Judge(Runner(step, settings), settings).diagnose(args, kwargs)

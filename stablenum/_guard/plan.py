@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -101,11 +101,16 @@ class Plan:
             self.strict = tuple(i for i in self.strict if self.step.outputs[i] not in copies)
         return {check: worst for check, worst in bad.items() if check not in copies}
 
-    def is_certain(self, bad: dict[Check, Severity]) -> bool:
-        """Tells whether this is a failure, whatever the replay may find."""
-        return any(
-            worst is Severity.NAN or not self.copies.sources(c).may_be_meant for c, worst in bad.items()
-        )
+    def is_certain(self, bad: Mapping[Check, Severity], arrays: Sequence[Any] | None) -> bool:
+        """Tells whether this is a failure, whatever the replay may find. `arrays` are the inputs, if they live."""
+
+        def may_be_meant(check: Check) -> bool:
+            sources = self.copies.sources(check)
+            if sources.written or sources.opaque:
+                return True
+            return bool(sources.arguments) if arrays is None else _holds_infinity(arrays, sources.arguments)
+
+        return Severity.NAN in bad.values() or not all(map(may_be_meant, bad))
 
     def intend(self, checks: Iterable[Check]) -> None:
         """Notes that the infinities in these checks were meant, so that the next ones cost no replay."""
@@ -120,7 +125,10 @@ class Plan:
         """Follows from the start the checks that may hold a meant infinity, as there may be no replay."""
         for check in (*self.step.outputs, *self.step.alarms):
             sources = self.copies.sources(check)
-            if check.limit is Severity.FINITE and sources.computed and not sources.opaque:
-                given = _finite.read_severities([arrays[i] for i in sources.arguments])
-                if sources.written or Severity.INFINITE in given:
-                    self.intend([check])
+            is_mixed = check.limit is Severity.FINITE and sources.computed and not sources.opaque
+            if is_mixed and (sources.written or _holds_infinity(arrays, sources.arguments)):
+                self.intend([check])
+
+
+def _holds_infinity(arrays: Sequence[Any], positions: Iterable[int]) -> bool:
+    return any(_finite.read_severities([arrays[i] for i in sorted(positions)]))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,13 +15,12 @@ from jax.experimental import checkify
 
 from stablenum import _finite
 from stablenum._finite import Severity
-from stablenum._guard import donation, foreign_errors
+from stablenum._guard import donation
 from stablenum._guard.monitor import Seen
 from stablenum._guard.plan import Plan, measure
-from stablenum._replay import host_kernels
-from stablenum._replay.replay import ReplayInputs
-from stablenum._replay.search import Failure, undisturbed
-from stablenum._report.report import Report
+from stablenum._guard.settings import Settings
+from stablenum._replay.search import undisturbed
+from stablenum._step import nnx
 from stablenum._step.flatten import Inputs, Layout, is_traceable
 from stablenum._step.snapshot import hidden_leaves
 from stablenum._step.step import FlatCall, Step, Untraceable, inside_transformation
@@ -72,22 +70,10 @@ class Call:
 
 
 class Runner:
-    """Runs the calls of one step.
+    """Runs the calls of one step. `executable` is called in its place if it was compiled ahead of time."""
 
-    Args:
-      keep_inputs: whether a failing call's inputs must outlive the step's donation.
-      lags: whether other calls may run before one is judged.
-      executable: called instead of the step, if that was compiled ahead of time.
-    """
-
-    def __init__(
-        self,
-        step: Step,
-        keep_inputs: bool = True,
-        lags: bool = False,
-        executable: Callable[..., Any] | None = None,
-    ) -> None:
-        self.step, self._keep_inputs, self._lags = step, keep_inputs, lags
+    def __init__(self, step: Step, settings: Settings, executable: Callable[..., Any] | None = None) -> None:
+        self.step, self._settings = step, settings
         self._executable = executable or step.fn
         self._obstacles: dict[Layout, Untraceable] = {}
         self._warned = False
@@ -124,7 +110,7 @@ class Runner:
             self._run(call, call.plan, inputs)
         except Exception as error:
             call.undo()
-            raise self.with_likely_cause(call, error) from error.__cause__
+            raise StepRaised(call, error) from None
         return call
 
     def _plan(self, flat: FlatCall) -> Plan:
@@ -141,13 +127,13 @@ class Runner:
             raise Untraceable("that `self` or an argument is an object that has changed since the last call")
         return plan
 
-    def _run(self, call: Call, plan: Plan, inputs: Inputs) -> None:
+    def _run(self, call: Call, plan: Plan, inputs: Inputs | None) -> None:
         step, (layout, arrays, objects) = plan.step, call.flat
-        if not plan.has_run and (self._lags or not self._keep_inputs):
+        if not plan.has_run and not self._settings.can_always_replay:
             with undisturbed():
                 plan.expect_infinities(arrays)
         plan.has_run = True
-        donated = step.placement.donated if self._keep_inputs else ()
+        donated = step.placement.donated if self._settings.keep_inputs else ()
         given = donation.with_copies(arrays, donated, step.placement.inputs) if donated else arrays
         if plan.is_rewritten:
             outs, (call.seen, call.assertions) = plan.monitored(*given)
@@ -165,7 +151,7 @@ class Runner:
             self._check_result(call)
             return
         call.checks, call.outputs = step.outputs, [outs[check.position] for check in step.outputs]
-        exact = plan.strict if self._lags else ()
+        exact = plan.strict if self._settings.lag else ()
         call.sums, severities = measure(exact, call.outputs)
         call.exact = exact, severities
 
@@ -184,7 +170,7 @@ class Runner:
         (layout, arrays, _), fn = call.flat, self.step.fn
         if isinstance(fn, jax.stages.Compiled):
             donated = [
-                i for i, x in enumerate(jax.tree.leaves(fn.args_info)) if x.donated and self._keep_inputs
+                i for i, x in enumerate(jax.tree.leaves(fn.args_info)) if x.donated and self._settings.keep_inputs
             ]
             given = donation.with_copies(arrays, donated, jax.tree.leaves(fn.input_formats, is_leaf=_is_none))
             call.result = self._call(FlatCall(layout, given, None), None)
@@ -195,7 +181,7 @@ class Runner:
             self._obstacles[layout] = call.obstacle
         if not self._warned:
             self._warned = True
-            warnings.warn(_untraced_note(call.obstacle), stacklevel=4)
+            warnings.warn(untraced_note(call.obstacle), stacklevel=5)
         self._check_result(call)
 
     def _check_result(self, call: Call) -> None:
@@ -220,7 +206,7 @@ class Runner:
                 jax.block_until_ready([x for x in jax.tree.leaves(call.result) if not donation.is_gone(x)])
         except Exception as error:
             call.undo()
-            raise self.with_likely_cause(call, error) from error.__cause__
+            raise StepRaised(call, error) from None
         found = {} if np.isfinite(sums).all() else self._output_severities(call, sums)
         if call.seen and call.plan:
             alarms, outputs = jax.device_get(call.seen[:2])
@@ -254,60 +240,36 @@ class Runner:
             found.update((call.checks[i], Severity(known[i])) for i in suspects)
         return found
 
-    def failure(self, call: Call, bad: dict[Check, Severity]) -> Failure:
-        """Notes which elements are bad, so that the call's outputs can go before the replay starts."""
-        patterns = {}
-        if call.plan and call.has_inputs:
-            pattern = call.plan.explainer.kernels.get(host_kernels.pattern, None, None, agreed=True)
-            alive = {c: x for c, x in zip(call.checks, call.outputs, strict=False) if not donation.is_gone(x)}
-            patterns = {check: int(pattern(alive[check])) for check in bad if check in alive}
-        call.outputs = ()
-        return Failure(bad, patterns)
+    def run_again(self, call: Call) -> Call:
+        """Dispatches a call once more, and leaves its inputs and its NNX objects as they are."""
+        assert call.plan is not None
+        layout, arrays, objects = call.flat
+        arguments = call.flat.arguments()
+        again = Call(FlatCall(layout, arrays, objects and nnx.Objects.merge(arguments.graph, arguments.state)), call.plan)
+        self._run(again, call.plan, None)
+        return again
 
-    def explain(self, call: Call, failure: Failure, finds_masked: bool = False) -> Report:
-        """Searches for the origins. The report is `ok` if every infinity turns out to be meant."""
-        paths = tuple(check.path for check in failure.bad)
-        if call.plan is None:
-            assert call.obstacle is not None
-            return Report(outputs=paths, notes=(_untraced_note(call.obstacle),))
-        if not call.has_inputs:
-            return Report(outputs=paths, notes=(self._gone_note(call.plan, dict(failure.bad)),))
+    def plan_in_use(self, call: Call) -> Plan:
+        """Returns the plan of the trace that JAX ran, which is a newer one if the user has cleared its cache."""
         plan = call.plan
-        if not self.pinned and (step := self.step.trace_in_use(call.flat, plan.step)) is not plan.step:
-            self._find_plan.clear_cache()
-            plan = Plan(step, plan.frozen)
-        inputs = ReplayInputs(call.flat.arrays, call.seen.tapes if call.seen else None)
-        # A search that one process started later, on its own, would wait for the others forever.
-        report, intended = plan.explainer.explain(inputs, failure, finds_masked or jax.process_count() > 1)
-        plan.intend(intended)
-        return report
+        assert plan is not None
+        if self.pinned or (step := self.step.trace_in_use(call.flat, plan.step)) is plan.step:
+            return plan
+        self._find_plan.clear_cache()
+        return Plan(step, plan.frozen)
 
-    def _gone_note(self, plan: Plan, bad: dict[Check, Severity]) -> str:
-        if self._keep_inputs:
-            note = "Another function has donated this call's inputs, so no origin can be named. Run it with lag=0."
-        else:
-            note = (
-                "The step has donated its inputs, so no origin can be named. Run it again from a checkpoint with "
-                "keep_inputs=True, or give that call's inputs to sn.diagnose."
-            )
-        doubt = " Nor can it be told whether the infinity is meant. If it is, pass allow_inf."
-        return note if plan.is_certain(bad) else note + doubt
-
-    def with_likely_cause(self, call: Call, error: Exception) -> Exception:
-        """Returns an error that the step has raised itself, with a note on the fault behind it."""
-        if call.plan and call.has_inputs and foreign_errors.may_be_from_callback(call.plan.step, error):
-            if call.plan.is_rewritten:
-                rerun = functools.partial(self._call_on_copies, call)
-                error = foreign_errors.as_equinox_raises_it(self.step.fn, call.plan.step, rerun) or error
-            with undisturbed():
-                foreign_errors.annotate(error, self.explain(call, Failure({}, {}, raised=True)))
-        return error
-
-    def _call_on_copies(self, call: Call) -> Any:
+    def call_on_copies(self, call: Call) -> Any:
+        """Calls the user's own step, even if the plan has a rewritten one."""
         layout, arrays, _ = call.flat
-        return self._call(
-            FlatCall(layout, donation.with_copies(arrays, range(len(arrays)), None), None), None
-        )
+        return self._call(FlatCall(layout, donation.with_copies(arrays, range(len(arrays)), None), None), None)
+
+
+class StepRaised(Exception):
+    """The step itself has raised `error`, which is the one to show."""
+
+    def __init__(self, call: Call, error: Exception) -> None:
+        super().__init__(error)
+        self.call, self.error = call, error
 
 
 def _is_none(x: object) -> bool:
@@ -330,7 +292,7 @@ def _measure_anywhere(outputs: Sequence[Any]) -> np.ndarray:
     return sums
 
 
-def _untraced_note(obstacle: Untraceable) -> str:
+def untraced_note(obstacle: Untraceable) -> str:
     return (
         "The step cannot be traced, so only what it returns is checked and no origin can be named. "
         f"{obstacle.advice}. The obstacle is {obstacle}"

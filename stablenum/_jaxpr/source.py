@@ -96,6 +96,11 @@ def is_inside_jax_function(node: Node) -> bool:
     return not all(map(_compat.is_elementary, itertools.takewhile(lambda m: m.startswith("jax."), modules)))
 
 
+def is_in_safe_function(node: Node | None) -> bool:
+    modules = (module_of(frame.file) or "" for frame in stack(node))
+    return any(module.startswith("stablenum.") and "_optax" not in module for module in modules)
+
+
 def stack(node: Node | None) -> list[Frame]:
     """Returns the whole call stack, outermost first, without machinery and the libraries' decorators."""
     frames: list[Frame] = []

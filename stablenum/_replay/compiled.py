@@ -25,7 +25,7 @@ from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.sites import Site, holds_floats, keeps_severity
 from stablenum._mesh import largest, manual_axes, spread_like, vary
 from stablenum._primitives import Kind
-from stablenum._replay import operands, rules, tags
+from stablenum._replay import clock, operands, rules, tags
 from stablenum._replay.operands import NEVER, Operands, Reader
 from stablenum._replay.replay import RAISED, Options, Replay, ReplayInputs, SiteEvaluator, loop_depth
 from stablenum._replay.tags import FOCUS, NONE, Ranking, Reached, Tag
@@ -164,6 +164,7 @@ class FollowFaults(SiteEvaluator[Tagged]):
         return Tagged(box.value, rules.tag_result(rule, box.value, None, [], self._stamp(site), ranking))
 
     def operate(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
+        clock.tick(from_host=False)
         values, given = [box.value for box in boxes], [box.tag for box in boxes]
         outs, sites = self.apply(node, values), self.sites.results[node]
         if node.op.kind is Kind.IDENTITY or keeps_severity(node):
@@ -225,8 +226,8 @@ class FollowFaults(SiteEvaluator[Tagged]):
         self._clock_runs = True
         outs = self.run(body, boxes)
         self.settle()
-        clock = self.state.clock + self.sites.counts[body] * self.query.counts_iterations
-        self.state = self.state._replace(clock=jnp.minimum(clock, tags.LAST))
+        later = self.state.clock + self.sites.counts[body] * self.query.counts_iterations
+        self.state = self.state._replace(clock=jnp.minimum(later, tags.LAST))
         return outs
 
     def equation(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:

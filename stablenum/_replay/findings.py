@@ -67,7 +67,6 @@ class HostFindings(Findings):
         kernels: Kernels,
         options: Options,
         inputs: ReplayInputs,
-        tick: Callable[[], None],
         finds_masked: bool = False,
     ) -> None:
         avals = [var.aval for node in replay.step.nodes for var in node.eqn.outvars]
@@ -79,7 +78,7 @@ class HostFindings(Findings):
         )
         kernels = kernels.beside([x for var, x in pairs if id(var) in read])
         self._replay, self._kernels, self._coarse = replay, kernels, options.coarse
-        self._start = functools.partial(HostReplay, replay, kernels, options, inputs, tick=tick)
+        self._start = functools.partial(HostReplay, replay, kernels, options, inputs)
         self._aim = Aim(finds_masked)
         self._first = self._run()
         arrivals = self._first.arrivals
@@ -176,10 +175,7 @@ def _reached(run: HostReplay) -> dict[Birth, int]:
 
 def _is_deliberate(site: Site) -> bool:
     """Libraries keep NaN literals for cases that do not arise, and our safe functions drop overflows."""
-    return site.kind in ("constant", "written") or any(
-        (module := source.module_of(frame.file) or "").startswith("stablenum.") and "_optax" not in module
-        for frame in source.stack(site.node)
-    )
+    return site.kind in ("constant", "written") or source.is_in_safe_function(site.node)
 
 
 def _is_worth_listing(fault: Fault) -> bool:

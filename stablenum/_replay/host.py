@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +26,7 @@ from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.sites import Site, holds_floats, keeps_severity
 from stablenum._mesh import is_on_one_cpu
 from stablenum._primitives import Kind
-from stablenum._replay import host_kernels, rules, tags
+from stablenum._replay import clock, host_kernels, rules, tags
 from stablenum._replay.kernels import Filled, Kernel, Kernels, Region
 from stablenum._replay.replay import Options, Replay, ReplayInputs, SiteEvaluator, is_muted
 from stablenum._replay.tags import FOCUS, NAN, NONE, Ranking, Reached
@@ -163,10 +163,9 @@ class HostOperations(SiteEvaluator[Tagged]):
         options: Options,
         inputs: ReplayInputs,
         aim: Aim,
-        tick: Callable[[], None],
     ) -> None:
         super().__init__(replay, options, inputs.tapes)
-        self.kernels, self.inputs, self.aim, self.tick = kernels, inputs, aim, tick
+        self.kernels, self.inputs, self.aim = kernels, inputs, aim
         self.region: Region | None = None
         self.events: list[Event] = []
         self.births: list[Birth] = []
@@ -286,7 +285,7 @@ class HostOperations(SiteEvaluator[Tagged]):
             self.kept[serial] = Kept(values, outs, [box.value for box in self.call_operands], self.region)
         if serial >= self._last_event:
             raise _AllKept
-        self.tick()
+        clock.tick(from_host=True)
         return serial
 
     def source(self, site: Site, box: Tagged) -> Tagged:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stablenum._jaxpr import source
 from stablenum._jaxpr.nodes import Node
 from stablenum._jaxpr.sites import Site, holds_floats
 from stablenum._replay import host_kernels, kernels, skipping
@@ -58,9 +59,23 @@ class HostReplay(HostOperations):
 
     def cond(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
         low, high = self.read(host_kernels.extremes, None, boxes[0].value)
-        if low != high:
+        if low != high and not self._may_run_everywhere(node):
             raise Unsuited("the shards take different branches")
-        return self.run(node.bodies[low], boxes[1:])
+        outs = self.run(node.bodies[low], boxes[1:])
+        for branch in range(low + 1, high + 1):
+            taken = self.compute(host_kernels.equals, branch, boxes[0].value)
+            outs = self._select(taken, self.run(node.bodies[branch], boxes[1:]), outs)
+        return outs
+
+    def _may_run_everywhere(self, node: Node) -> bool:
+        """Tells whether a shard may run a branch that it does not take: it must end, and show nothing."""
+        names = {inner.name for body in node.bodies for inner in body.walk()}
+        shows_masked = self.aim.finds_masked and not source.is_in_safe_function(node)
+        return not shows_masked and names.isdisjoint(("while", "stablenum_mark"))
+
+    def _select(self, where: Any, new: list[Tagged], old: list[Tagged]) -> list[Tagged]:
+        pairs = zip(new, old, strict=True)
+        return [Tagged(*self.compute(host_kernels.select, self.options.coarse, where, a[:2], b[:2])) for a, b in pairs]
 
     def shard_map(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
         if self.region:
@@ -124,12 +139,7 @@ class HostReplay(HostOperations):
         if not any_goes:
             return None
         outs = self.run(body, node.operands_of(body, [*consts, *carry]))
-        if all_go:
-            return outs
-        return [
-            Tagged(*self.compute(host_kernels.select, self.options.coarse, going, new[:2], old[:2]))
-            for new, old in zip(outs, carry, strict=True)
-        ]
+        return outs if all_go else self._select(going, outs, carry)
 
     def _row(self, x: Tagged, var: Any) -> Tagged:
         if isinstance(x.tag, Filled):

@@ -157,8 +157,12 @@ def same_tags(_: None, a: Tag, b: Tag) -> jax.Array:
     return ~skipping.on_any_shard(a != b)
 
 
+def equals(number: int, index: jax.Array) -> jax.Array:
+    return index == number
+
+
 def select(coarse: bool, going: jax.Array, new: tuple[Any, Any], old: tuple[Any, Any]) -> tuple[Any, Any]:
-    """Keeps the old value and tag in the lanes of a loop that have finished."""
+    """Keeps the old value and tag in the lanes or the shards that stand still."""
     value = select_lanes(going, new[0], old[0])
     if new[1] is None and old[1] is None:
         return value, None

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
 from stablenum import _compat
 from stablenum._finite import Severity
 from stablenum._jaxpr import source
+from stablenum._replay import clock
+from stablenum._replay.clock import Clock, OutOfTime
 from stablenum._replay.describe import describe
 from stablenum._replay.findings import CompiledFindings, Findings, HostFindings
 from stablenum._replay.host import Unsuited
@@ -22,6 +24,8 @@ from stablenum._replay.replay import RAISED, Options, Replay, ReplayInputs
 from stablenum._report.report import Origin, Report
 from stablenum._step.step import summary
 from stablenum._step.traced import Check, TracedStep
+
+T = TypeVar("T")
 
 
 class Failure(NamedTuple):
@@ -67,29 +71,51 @@ class Explainer:
             self._compiled[fn, static] = jax.jit(functools.partial(fn, *static), compiler_options=options)
         return self._compiled[fn, static]
 
-    def explain(self, inputs: ReplayInputs, failure: Failure, finds_masked: bool) -> Explanation:
+    def explain(self, inputs: ReplayInputs, failure: Failure, finds_masked: bool, timer: Clock) -> Explanation:
         """This raises no `Exception`: what goes wrong in here must not hide the user's failure."""
-        return OriginSearch(self, inputs, failure, finds_masked).run()
+        return OriginSearch(self, inputs, failure, finds_masked, timer).run()
 
 
 class OriginSearch:
     """The search for one report. With `finds_masked` it looks for masked faults at once, and not on demand."""
 
     def __init__(
-        self, explainer: Explainer, inputs: ReplayInputs, failure: Failure, finds_masked: bool
+        self, explainer: Explainer, inputs: ReplayInputs, failure: Failure, finds_masked: bool, timer: Clock
     ) -> None:
-        self.explainer, self.inputs, self.failure = explainer, inputs, failure
+        self.explainer, self.inputs, self.failure, self.timer = explainer, inputs, failure, timer
         self.finds_masked, self.options = finds_masked or failure.raised, Options(raised=failure.raised)
         self.notes: list[str] = []
         self._for_masked: HostFindings | None = None
-        self._context = jax.sharding.get_mesh(), jax.config.jax_enable_x64
+        self._known: Explanation | None = None
+        self._mesh, self._x64 = jax.sharding.get_mesh(), jax.config.jax_enable_x64
 
     def run(self) -> Explanation:
         if self.explainer.step.changes_a_ref:
-            self.notes.append(
-                "The step changes a `jax.Ref` in place, so it cannot be replayed. Pass arrays instead."
-            )
+            self.notes.append("The step changes a `jax.Ref` in place, so it cannot be replayed. Pass arrays instead.")
             return self._without_origin()
+        try:
+            return self._timed(self._search)
+        except OutOfTime:
+            known = self._known or self._without_origin()
+            known.report.notes += (self._out_of_time(),)
+            return known
+
+    def _timed(self, search: Callable[[], T]) -> T:
+        """The search may run later or in another thread, where the caller's settings do not hold."""
+
+        def as_at_the_call() -> T:
+            with undisturbed(), jax.set_mesh(self._mesh), jax.enable_x64(self._x64):
+                return search()
+
+        return self.timer.run(as_at_the_call)
+
+    def _out_of_time(self) -> str:
+        return (
+            f"The search ended with its budget of {self.timer.budget:g} s, while {self.timer.stage}. "
+            "Give the inputs to sn.diagnose, which has none."
+        )
+
+    def _search(self) -> Explanation:
         try:
             self.inputs = self.inputs._replace(arrays=self.explainer.step.placement.put(self.inputs.arrays))
             findings = self._replay()
@@ -99,7 +125,7 @@ class OriginSearch:
             return self._without_origin()
 
     def _without_origin(self) -> Explanation:
-        return Explanation(Report(outputs=_paths(self.failure.bad), notes=tuple(self.notes)))
+        return Explanation(Report(outputs=_paths([RAISED] if self.failure.raised else self.failure.bad), notes=tuple(self.notes)))
 
     # Three attempts. Each of the later ones is made only if it may do better.
 
@@ -117,6 +143,7 @@ class OriginSearch:
         return self._attempt("coarse replay", self._from_host)[0]
 
     def _attempt(self, name: str, replay: Callable[[], Findings]) -> tuple[Findings | None, str | None]:
+        clock.set_stage(f"running the {name}")
         try:
             return replay(), None
         except Unsuited as reason:
@@ -130,7 +157,7 @@ class OriginSearch:
     def _from_host(self, finds_masked: bool | None = None) -> HostFindings:
         explainer, finds_masked = self.explainer, self.finds_masked if finds_masked is None else finds_masked
         findings = HostFindings(
-            explainer.replay, explainer.kernels, self.options, self.inputs, lambda: None, finds_masked
+            explainer.replay, explainer.kernels, self.options, self.inputs, finds_masked
         )
         if finds_masked:
             self._for_masked = findings
@@ -179,26 +206,28 @@ class OriginSearch:
         failed = [check for check in self.failure.bad if check not in intended]
         if not failed and not self.finds_masked:
             return Explanation(Report(), intended)
+        clock.set_stage("reading the operands")
         missed, extra = self._differences(findings)
         # A fault that only the replay has explains nothing.
         faults = [] if (missed or extra) and len(missed) == len(failed) else findings.faults()
         origins = tuple(describe(replay, fault) for fault in faults)
         if missed or extra:
             self.notes.append(_mismatch(missed, extra, bool(origins)))
-        masked: Any = self._masked(self.notes.append) if self.finds_masked else self._masked_later
         taped = self.inputs.tapes is not None
-        notes = tuple(
-            dict.fromkeys([*self.notes, *findings.notes, *replay.notes(self.options, taped, bool(origins))])
-        )
-        if self.failure.raised:
-            return Explanation(
-                Report(outputs=(RAISED.path,), origins=_suspects(origins, masked), notes=notes)
-            )
-        return Explanation(
-            Report(outputs=_paths(failed), origins=origins, notes=notes, masked=masked), intended
-        )
+        self.notes += [*findings.notes, *replay.notes(self.options, taped, bool(origins))]
+
+        def report(origins: tuple[Origin, ...], masked: Any = ()) -> Explanation:
+            outputs, notes = _paths([RAISED] if self.failure.raised else failed), tuple(dict.fromkeys(self.notes))
+            return Explanation(Report(outputs=outputs, origins=origins, notes=notes, masked=masked), intended)
+
+        if not self.finds_masked:
+            return report(origins, self._masked_later)
+        self._known = report(_suspects(origins, ()) if self.failure.raised else origins)
+        masked = self._masked(self.notes.append)
+        return report(_suspects(origins, masked)) if self.failure.raised else report(origins, masked)
 
     def _masked(self, complain: Callable[[str], Any]) -> tuple[Origin, ...]:
+        clock.set_stage("looking for masked faults")
         try:
             findings = self._for_masked or self._from_host(finds_masked=True)
             return tuple(describe(self.explainer.replay, fault) for fault in findings.masked())
@@ -209,12 +238,18 @@ class OriginSearch:
         return ()
 
     def _masked_later(self) -> tuple[Origin, ...]:
-        mesh, x64 = self._context
-        with undisturbed(), jax.set_mesh(mesh), jax.enable_x64(x64):
-            return self._masked(functools.partial(warnings.warn, stacklevel=4))
+        complaints: list[str] = []
+        try:
+            return self._timed(functools.partial(self._masked, complaints.append))
+        except OutOfTime:
+            complaints.append(self._out_of_time())
+            return ()
+        finally:
+            for complaint in complaints:
+                warnings.warn(complaint, stacklevel=3)
 
 
-def _paths(checks: Any) -> tuple[str, ...]:
+def _paths(checks: Iterable[Check]) -> tuple[str, ...]:
     return tuple(check.path for check in checks)
 
 

@@ -14,6 +14,7 @@ from stablenum import _compat
 from stablenum._finite import Severity
 from stablenum._jaxpr import effects
 from stablenum._jaxpr.nodes import Body, Node
+from stablenum._primitives import Kind
 from stablenum._step.flatten import Results
 from stablenum._step.placement import Placement
 from stablenum._step.policy import Policy
@@ -112,6 +113,14 @@ class TracedStep:
     def needs_monitor(self) -> bool:
         """Whether something inside the step must come out, which its own executable cannot give."""
         return bool(self.alarms or self.holds("check") or effects.recordable(self.body))
+
+    @functools.cached_property
+    def has_side_effects(self) -> bool:
+        """Whether a second run could be noticed. A callback that is called pure may not be."""
+        prints = any(node.op.kind is Kind.EFFECT and node.name != "check" for node in self.nodes)
+        return prints or self.changes_a_ref or self.holds("pure_callback", "buffer_callback") or any(
+            node.eqn.params.get("has_side_effect") for node in self.nodes
+        )
 
     @functools.cached_property
     def changes_a_ref(self) -> bool:

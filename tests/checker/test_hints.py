@@ -1,136 +1,253 @@
-"""Each hint that names a replacement is followed here, and must cure the fault."""
+"""Each hint is followed literally here, and what that gives is compared with the truth."""
 
+import importlib
 import re
 
 import jax
 import jax.numpy as jnp
+import mpmath
+import numpy as np
 import optax
 import pytest
+from flax.training.dynamic_scale import DynamicScale
 from jax import lax
+from scipy import special
 
 import stablenum as sn
-from stablenum._report import causes
-from tests.support import all_finite, failure
+from stablenum._primitives import OPS
+from stablenum._report import causes, hints
+from stablenum._report.facts import Facts
+from tests.support import all_finite, assert_close, failure
 
 ZERO, MASKED, BIG = jnp.zeros(2), jnp.full(2, -jnp.inf), jnp.array([1.0, 1e25])
+ABOVE_ONE, IDS = ZERO + np.nextafter(np.float32(1), 2), jnp.array([1, 1])
+LOWEST, FLOOR = float(np.finfo(np.float32).min), -149 * np.log(2)
 
 
-def _adam(tx):
-    return lambda g: tx.update(g, tx.init(ZERO))
+def origin_of(fn, *args):
+    report = failure(fn, *args).report
+    assert not report.notes, str(report)
+    return report.origin
 
 
-# cause, the plain function, its argument, and the rewritten function by the name in the hint
-CASES = [
-    ("derivative of sqrt at 0", jnp.sqrt, ZERO, {"safe_sqrt": sn.safe_sqrt}),
-    ("sqrt of a negative number", jnp.sqrt, ZERO - 1, {"safe_sqrt": sn.safe_sqrt}),
-    ("rsqrt of 0", lax.rsqrt, ZERO, {"safe_rsqrt": sn.safe_rsqrt}),
-    ("log of 0", jnp.log, ZERO, {"safe_log": sn.safe_log}),
-    ("log1p of -1", jnp.log1p, ZERO - 1, {"safe_log": lambda x: sn.safe_log(1 + x)}),
-    ("0/0", lambda x: x / x, ZERO, {"safe_divide": lambda x: sn.safe_divide(x, x)}),
-    ("fractional power", lambda x: x**0.5, ZERO - 1, {"safe_power": lambda x: sn.safe_power(x, 0.5)}),
-    ("0 to a negative power", lambda x: x**-2, ZERO, {"safe_power": lambda x: sn.safe_power(x, -2)}),
-    ("derivative of arccos", jnp.arccos, ZERO + 1, {"safe_arccos": sn.safe_arccos}),
-    ("arcsin of a number outside", jnp.arcsin, ZERO + 2, {"safe_arcsin": sn.safe_arcsin}),
-    ("arctanh of 1", jnp.arctanh, ZERO + 1, {"safe_arctanh": sn.safe_arctanh}),
-    (
-        "arctan2 at the origin",
-        lambda x: jnp.arctan2(*x),
-        ZERO,
-        {"safe_arctan2": lambda x: sn.safe_arctan2(*x)},
-    ),
-    ("derivative of sqrt at 0", jnp.linalg.norm, ZERO, {"safe_norm": sn.safe_norm}),
-    ("float32 overflow", jnp.linalg.norm, BIG, {"safe_norm": sn.safe_norm}),
-    ("derivative of sqrt at 0", jnp.std, ZERO, {"safe_std": sn.safe_std}),
-    ("var", lambda x: jnp.var(x, ddof=2), ZERO, {"safe_var": lambda x: sn.safe_var(x, ddof=2)}),
-    ("0/0", lambda x: jnp.mean(x, where=x > 0), ZERO, {"safe_mean": lambda x: sn.safe_mean(x, where=x > 0)}),
-    ("0/0", lambda x: jnp.average(x, weights=x), ZERO, {"safe_mean": lambda x: sn.safe_mean(x, weights=x)}),
-    (
-        "0/0",
-        lambda x: optax.cosine_similarity(x, x),
-        ZERO,
-        {"safe_cosine_similarity": lambda x: sn.safe_cosine_similarity(x, x)},
-    ),
-    (
-        "log of 0",
-        lambda x: jax.scipy.special.xlogy(1.0, x),
-        ZERO,
-        {"safe_xlogy": lambda x: sn.safe_xlogy(1.0, x)},
-    ),
-    (
-        "softmax with every entry masked",
-        lambda x: jax.nn.softmax(x + MASKED),
-        ZERO,
-        {"safe_softmax": lambda x: sn.safe_softmax(x + MASKED)},
-    ),
-    (
-        "log_softmax with every",
-        lambda x: jax.nn.log_softmax(x + MASKED)[0],
-        ZERO,
-        {"safe_log_softmax": lambda x: sn.safe_log_softmax(x + MASKED)[0]},
-    ),
-    (
-        "logsumexp with every",
-        lambda x: jnp.exp(jax.nn.logsumexp(x + MASKED)),
-        ZERO,
-        {"safe_logsumexp": lambda x: jnp.exp(sn.safe_logsumexp(x + MASKED))},
-    ),
-    (
-        "logaddexp with every",
-        lambda x: jnp.exp(jnp.logaddexp(*(x + MASKED))),
-        ZERO,
-        {"safe_logaddexp": lambda x: jnp.exp(sn.safe_logaddexp(*(x + MASKED)))},
-    ),
-    (
-        "float32 overflow",
-        lambda x: jnp.exp(x) / jnp.exp(x).sum(),
-        BIG,
-        {"safe_softmax": sn.safe_softmax, "safe_logsumexp": sn.safe_logsumexp},
-    ),
-    (
-        "float16 overflow in a cast",
-        lambda x: x.astype("float16"),
-        BIG,
-        {"safe_cast": lambda x: sn.safe_cast(x, "float16")},
-    ),
-]
+def _segment_mean(x):
+    return jax.ops.segment_sum(x + 1, IDS, 2) / jax.ops.segment_sum(jnp.ones_like(x), IDS, 2)
 
 
-def _with_gradient(f):
-    def run(x):
-        out, pull_back = jax.vjp(f, x)
-        return out, pull_back(jnp.ones_like(out))
+# The safe function: the cause, the plain code and its argument, the code as the hint has it, and its true value.
+REPLACEMENTS = {
+    "safe_sqrt": ("sqrt of a negative", jnp.sqrt, ZERO - 1e-9, sn.safe_sqrt, 0),
+    "safe_rsqrt": ("rsqrt of 0", lax.rsqrt, ZERO, sn.safe_rsqrt, 0),
+    "safe_log": ("log of 0", jnp.log, ZERO, sn.safe_log, FLOOR),
+    "safe_divide": ("0/0", lambda x: x / x, ZERO, lambda x: sn.safe_divide(x, x), 0),
+    "safe_power": ("fractional power", lambda x: x**0.5, ZERO - 1e-9, lambda x: sn.safe_power(x, 0.5), 0),
+    "safe_arccos": ("arccos of a number outside", jnp.arccos, -ABOVE_ONE, sn.safe_arccos, np.pi),
+    "safe_arcsin": ("arcsin of a number outside", jnp.arcsin, ABOVE_ONE, sn.safe_arcsin, np.pi / 2),
+    "safe_arctanh": ("arctanh of 1", jnp.arctanh, ZERO + 1, sn.safe_arctanh, np.arctanh(1 - 2.0**-24)),
+    "safe_var": ("var", lambda x: jnp.var(x, ddof=2), ZERO, lambda x: sn.safe_var(x, ddof=2), 0),
+    "safe_std": ("std", lambda x: jnp.std(x, ddof=2), ZERO, lambda x: sn.safe_std(x, ddof=2), 0),
+    "safe_mean": ("0/0", lambda x: jnp.average(x, weights=x), ZERO, lambda x: sn.safe_mean(x, weights=x), 0),
+    "safe_cosine_similarity": ("0/0", lambda x: optax.cosine_similarity(x, x), ZERO, lambda x: sn.safe_cosine_similarity(x, x), 0),
+    "safe_xlogy": ("log of 0", lambda x: jax.scipy.special.xlogy(1.0, x), ZERO, lambda x: sn.safe_xlogy(1.0, x), FLOOR),
+    "safe_softmax": ("every entry", lambda x: jax.nn.softmax(x + MASKED), ZERO, lambda x: sn.safe_softmax(x + MASKED), 0),
+    "safe_log_softmax": ("every entry", lambda x: jax.nn.log_softmax(x + MASKED), ZERO, lambda x: sn.safe_log_softmax(x + MASKED), LOWEST),
+    "safe_logsumexp": ("every entry", lambda x: jax.nn.logsumexp(x + MASKED), ZERO, lambda x: sn.safe_logsumexp(x + MASKED), LOWEST),
+    "safe_logaddexp": ("every entry", jax.grad(lambda x: jnp.logaddexp(*(x + MASKED))), ZERO, lambda x: sn.safe_logaddexp(*(x + MASKED)), LOWEST),
+    "safe_cast": ("in a cast", lambda x: x.astype("float16"), ZERO + 7e4, lambda x: sn.safe_cast(x, "float16"), 65504),
+    "safe_segment_max": ("empty segment", lambda x: 2 * jax.ops.segment_max(x, IDS, 2), ZERO + 1, lambda x: sn.safe_segment_max(x, IDS, 2), 0),
+    "safe_segment_min": ("empty segment", lambda x: 2 * jax.ops.segment_min(x, IDS, 2), ZERO + 1, lambda x: sn.safe_segment_min(x, IDS, 2), 0),
+    "safe_segment_mean": ("0/0", _segment_mean, ZERO, lambda x: sn.safe_segment_mean(x + 1, IDS, 2), 0),
+}
+# These are for a slope that does not exist.
+SLOPES = {
+    "safe_sqrt": ("sqrt at 0", jnp.sqrt, ZERO, sn.safe_sqrt),
+    "safe_norm": ("sqrt at 0", jnp.linalg.norm, ZERO, sn.safe_norm),
+    "safe_std": ("sqrt at 0", jnp.std, ZERO, sn.safe_std),
+    "safe_arccos": ("arccos at 1", jnp.arccos, ZERO + 1, sn.safe_arccos),
+    "safe_arctan2": ("at the origin", lambda x: jnp.arctan2(*x), ZERO, lambda x: sn.safe_arctan2(*x)),
+}
 
-    return run
+
+@pytest.mark.parametrize("name", REPLACEMENTS)
+def test_a_replacement_gives_what_its_hint_says(name):
+    cause, plain, x, rewritten, true = REPLACEMENTS[name]
+    origin = origin_of(plain, x)
+    said = re.search(rf"sn\.{name} gives (?:its first argument times )?(the dtype's lowest|[-\d.e]+\d|\d)", origin.hint)
+    assert cause in origin.cause and said, origin.hint
+    assert_close([LOWEST if "lowest" in said[1] else float(said[1]), jnp.ravel(rewritten(x))[0]], [true] * 2, 1e-3)
+
+
+@pytest.mark.parametrize("name", SLOPES)
+def test_a_replacement_has_the_zero_slope_that_its_hint_warns_of(name):
+    cause, plain, x, rewritten = SLOPES[name]
+    origin = origin_of(jax.grad(lambda x: plain(x).sum()), x)
+    assert cause in origin.cause and f"sn.{name} gives a zero slope here, which is wrong if" in origin.hint
+    assert jax.grad(lambda x: rewritten(x).sum())(x).tolist() == [0, 0]
+    assert_close(rewritten(x), plain(x))
+
+
+def test_every_replacement_in_the_tables_is_tried_above():
+    named = {*hints.BY_FUNCTION.values(), *(op.domain.safe for op in OPS.values() if op.domain)} - {None}
+    assert named <= {*REPLACEMENTS, *SLOPES}
 
 
 @pytest.mark.parametrize(
-    ("cause", "plain", "x", "cures"), CASES, ids=[f"{c[0]}, {next(iter(c[3]))}" for c in CASES]
+    ("primitive", "operands", "value"),
+    [
+        ("sqrt", (-3.0,), np.nan),
+        ("log", (-0.1,), np.nan),
+        ("acos", (1.2,), np.nan),
+        ("pow", (-2.0, 0.5), np.nan),
+        ("div", (3.0, 0.0), np.inf),
+        ("convert_element_type", (1e25,), np.inf),
+    ],
 )
-def test_the_hint_cures_the_fault(cause, plain, x, cures):
-    origin = failure(_with_gradient(plain), x).report.origin
-    assert cause in origin.cause
-    assert set(re.findall(r"sn\.(safe_\w+)", origin.hint)) == set(cures)
-    for cure in cures.values():
-        assert all_finite(jax.jit(_with_gradient(cure))(x))
-    assert ("sn.stabilize" in origin.hint) == all_finite(jax.jit(_with_gradient(sn.stabilize(plain)))(x))
+def test_no_safe_function_is_offered_for_an_operand_that_is_plainly_wrong(primitive, operands, value):
+    dtype = np.dtype("float16" if primitive.startswith("convert") else "float32")
+    assert "sn.safe" not in causes.explain(Facts("operation", primitive, dtype, value, operands)).hint
 
 
-def test_every_replacement_in_the_table_is_tried_above():
-    named = {*causes._BY_FUNCTION.values(), *(row[-1] for row in causes._FUNCTIONS.values())} - {None}
-    assert named <= {name for case in CASES for name in case[3]}
+def test_a_difference_of_large_numbers_is_rounding_where_a_small_one_is_not():
+    def spread(squares, square):
+        return jnp.sqrt(squares - square)
+
+    assert "safe_sqrt" in origin_of(spread, 1e8, 1e8 + 8).hint
+    origin = origin_of(spread, 1.0, 9.0)
+    assert "safe_sqrt" not in origin.hint and origin.details["Source"].startswith("the operand is `sub` of 1 and 9")
 
 
-def test_a_hint_for_an_operation_inside_a_library_names_the_function_that_was_called():
-    hint = failure(lambda s: jax.scipy.stats.norm.logpdf(1.0, 0.0, s), ZERO).report.origin.hint
-    assert hint.startswith("keep the arguments of jax.scipy.stats.norm.logpdf away")
-    assert failure(lambda x: jnp.linalg.norm(x), BIG).report.origin.hint == "use sn.safe_norm."
+def _weighted(batch):
+    return (batch["losses"] * batch["weights"]).sum(-1) / batch["weights"].sum(-1)
+
+
+@pytest.mark.parametrize(
+    ("weights", "source"),
+    [
+        (jnp.zeros((2, 2)), "the divisor is the sum of `batch/weights`, which is all zeros"),
+        (jnp.zeros((2, 2), bool), "the divisor is the sum of `batch/weights`, which is all False"),
+        (jnp.array([[1, 0], [0, 0]]), "the divisor is the sum of `batch/weights`, which is 0 at [1,0]"),
+        (jnp.array([[1.0, 1.0], [2.0, -2.0]]), "the divisor is `reduce_sum` at"),
+    ],
+)
+def test_a_divisor_is_followed_to_its_birth(weights, source):
+    origin = origin_of(_weighted, {"losses": jnp.ones((2, 2)), "weights": weights})
+    assert origin.details["Source"].startswith(source)
+
+
+def test_a_wrapped_count():
+    def mean_square(total, count):
+        return jnp.sqrt(total / (count + 100))
+
+    origin = origin_of(mean_square, 2.0**33, jnp.int32(2**31 - 50))
+    assert "wrapped around in int32" in origin.details["Source"] and "count in a float" in origin.hint
+    assert_close(mean_square(2.0**33, jnp.float32(2**31 - 50)), np.sqrt(2**33 / (2**31 + 50)))
+
+
+def test_a_probability_that_underflows():
+    logits = jnp.array([0.0, -200.0])
+    hint = origin_of(lambda x: jnp.log(jax.nn.softmax(x)), logits).hint
+    assert "jax.nn.log_softmax" in hint and "safe_log" not in hint
+    assert_close(jax.nn.log_softmax(logits), special.log_softmax(np.float64(logits)))
+
+
+def test_a_probability_that_rounds_to_one():
+    assert "log_sigmoid" in origin_of(lambda x: jnp.log1p(-jax.nn.sigmoid(x)), 30.0).hint
+    assert_close(jax.nn.log_sigmoid(-30.0), float(-mpmath.log(1 + mpmath.exp(30))))
+
+
+def test_overflows_whose_result_would_fit():
+    x = jnp.array([1.0, 100.0])
+    assert "jax.nn.logsumexp" in origin_of(lambda x: jnp.log(jnp.exp(x).sum()), x).hint
+    assert_close(jax.nn.logsumexp(x), float(mpmath.log(mpmath.e + mpmath.exp(100))))
+    assert "sn.safe_norm gives the true norm" in origin_of(jnp.linalg.norm, BIG).hint
+    assert_close(sn.safe_norm(BIG), np.linalg.norm(np.float64(BIG)))
+    half = jnp.full(2, 300, jnp.float16)
+    assert "float32" in origin_of(lambda x: x @ x, half).hint
+    assert half.astype("float32") @ half.astype("float32") == 2 * 300**2
+
+
+def test_masks_that_are_added():
+    first, second = jnp.array([True, False, True]), jnp.array([True, False, False])
+    origin = origin_of(lambda a, b: jnp.where(a, 0, LOWEST) + jnp.where(b, 0, LOWEST), first, second)
+    assert "two masks" in origin.cause and "&" in origin.hint
+    assert jax.nn.softmax(jnp.where(first & second, 0, LOWEST)).tolist() == [1, 0, 0]
+
+
+def test_a_nan_reduction_with_nothing_left():
+    x = jnp.array([[1.0, jnp.nan, 4.0], [jnp.nan] * 3])
+    origin = origin_of(lambda x: jnp.nanmean(x, 1), x)
+    assert origin.cause.startswith("nanmean of a slice") and "sn.safe_mean with where=~jnp.isnan(x) gives 0" in origin.hint
+    assert sn.safe_mean(x, 1, where=~jnp.isnan(x)).tolist() == [2.5, 0]
+
+
+def test_a_negative_base_is_not_at_zero():
+    assert origin_of(jax.grad(lambda p: jnp.power(-2.0, p)), 2.0).cause == "derivative of a power at a negative base"
+
+
+@pytest.mark.parametrize("kind", ["custom_jvp", "custom_vjp"])
+@pytest.mark.parametrize("differentiate", [jax.grad, jax.jacfwd])
+def test_a_rule_of_the_users_own(kind, differentiate):
+    def slope(x):
+        return 2 * x * x / x
+
+    f = getattr(jax, kind)(jnp.square)
+    if kind == "custom_jvp":
+        f.defjvp(lambda xs, ts: (f(*xs), slope(*xs) * ts[0]))
+    else:
+        f.defvjp(lambda x: (f(x), x), lambda x, ct: (slope(x) * ct,))
+        differentiate = jax.grad
+    origin = origin_of(differentiate(lambda x: f(x)), 0.0)
+    assert (origin.cause, origin.phase) == ("0/0 in your derivative rule", "backward")
+
+
+def test_what_only_a_tangent_needs_is_backward():
+    origin = origin_of(lambda x, t: jax.jvp(lambda x: jnp.sum(x @ x), (x,), (t,)), jnp.full((2, 2), 1e10), jnp.full((2, 2), 1e30))
+    assert (origin.cause, origin.phase) == ("float32 overflow", "backward")
+
+
+def test_an_overflow_under_loss_scaling():
+    def step(w, scale):
+        scale, fits, _, grad = scale.value_and_grad(lambda w: (3 * w.astype("float16")).astype("float32").sum())(w)
+        return jnp.where(fits, w - grad, w), scale, {"norm": jnp.linalg.norm(grad)}
+
+    assert "ignore=" in origin_of(step, ZERO, DynamicScale()).hint
+    guarded, state = sn.guard(step, ignore="norm"), (ZERO, DynamicScale())
+    for _ in range(3):  # The scale fits once it is down to 2**14.
+        state = guarded(*state)[:2]
+    assert state[0].tolist() == [-3, -3]
+
+
+def _sgd(w):
+    return optax.apply_updates(w, optax.sgd(0.1).update(w * w, optax.sgd(0.1).init(w))[0])
+
+
+def test_a_learning_rate_is_named_only_where_there_is_an_optimizer():
+    assert ["learning rate" in origin_of(f, BIG).hint for f in (_sgd, lambda w: w * w)] == [True, False]
 
 
 def test_a_gradient_that_overflows_adam():
-    hint = failure(_adam(optax.adam(0.1)), BIG).report.origin.hint
+    def first_update(tx):
+        return lambda g: tx.update(g, tx.init(ZERO))
+
+    hint = origin_of(first_update(optax.adam(0.1)), BIG).hint
     assert "sn.safe_clip_by_global_norm" in hint and "sn.skip_nonfinite" in hint
-    assert all_finite(_adam(optax.chain(sn.safe_clip_by_global_norm(1.0), optax.adam(0.1)))(BIG))
-    assert all_finite(_adam(sn.skip_nonfinite(optax.adam(0.1)))(BIG))
+    clipped = np.float64(BIG) / 1e25
+    update, _ = first_update(optax.chain(sn.safe_clip_by_global_norm(1.0), optax.adam(0.1)))(BIG)
+    assert_close(update, -0.1 * clipped / (clipped + 1e-8), 1e-4)
+    assert first_update(sn.skip_nonfinite(optax.adam(0.1)))(BIG)[0].tolist() == [0, 0]
+
+
+def test_a_fault_inside_a_library(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages" / "optics").mkdir(parents=True)
+    (folder / "lenses.py").write_text(
+        "def logged(f):\n    def call(*args, **kwargs):\n        return f(*args, **kwargs)\n    return call\n"
+        "@logged\ndef power(x):\n    return x / x\n"
+    )
+    monkeypatch.syspath_prepend(folder.parent)
+    lenses = importlib.import_module("optics.lenses")
+    origin = origin_of(lambda x: lenses.power(x), ZERO)
+    assert (origin.file, origin.details["Inside"]) == (__file__, "optics/lenses.py:7  return x / x")
+    assert origin.hint.startswith("keep the arguments of optics.power away")
 
 
 @pytest.mark.parametrize(
@@ -142,18 +259,18 @@ def test_a_gradient_that_overflows_adam():
     ],
 )
 def test_a_factorization_says_what_is_wrong_with_the_matrix(f, cause):
-    origin = failure(f, jnp.ones((2, 2))).report.origin
+    origin = origin_of(f, jnp.ones((2, 2)))
     assert cause in origin.cause and "identity" in origin.hint
-    assert all_finite(f(jnp.ones((2, 2)) + 1e-3 * jnp.eye(2)))
+    shifted = np.ones((2, 2)) + 0.01 * np.eye(2)
+    oracle = getattr(np.linalg, f.__name__, lambda a: np.linalg.slogdet(a)[1])
+    assert_close(f(jnp.asarray(shifted)), oracle(shifted), 1e-3)
 
 
-def test_an_index_out_of_range():
-    origin = failure(
-        lambda table, ids: jnp.take(table, ids, axis=0), jnp.ones((3, 2)), jnp.array([1, 7])
-    ).report.origin
-    assert "out of range" in origin.cause and origin.details["Operands"].endswith(
-        "to 7, into an axis of size 3"
-    )
+@pytest.mark.parametrize(("label", "advice"), [(7, "enlarge the table"), (-100, "replace it with 0")])
+def test_an_index_out_of_range_is_shown_as_it_was_given(label, advice):
+    origin = origin_of(lambda table, ids: jnp.take(table, ids, axis=0), jnp.ones((3, 2)), jnp.array([1, label]))
+    assert "out of range" in origin.cause and advice in origin.hint
+    assert origin.operands == tuple(sorted([1, label]))
 
 
 DATA = jnp.array([[1.0, 2.0], [jnp.nan, 0.0]])

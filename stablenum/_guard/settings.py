@@ -1,0 +1,62 @@
+"""The options of `guard`."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+import operator
+import os
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+from stablenum._step.policy import Policy
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    policy: Policy
+    on_error: Callable[..., Any] | None = None
+    dump: Any = None
+    max_dumps: int = 0
+    first_step: int = 0
+    lag: int = 0
+    keep_inputs: bool = True
+    budget: float | None = None
+
+    @property
+    def can_always_replay(self) -> bool:
+        """Whether a replay is sure to have the inputs and the time to tell if an infinity is meant."""
+        return self.keep_inputs and not self.lag and self.budget is None
+
+    def checked(self) -> Settings:
+        """Returns the settings in their plain form, or raises for the first that is wrong."""
+        on_error, dump, budget = self.on_error, self.dump, self.budget
+        if on_error is not None and not callable(on_error):
+            raise TypeError(f"`on_error` must be a function of the error, such as `print`, not {on_error!r}.")
+        if dump is not None and not isinstance(dump, (str, os.PathLike)):
+            raise TypeError(f"`dump` must be the path of a folder, not {dump!r}.")
+        if dump is not None and "://" in os.fspath(dump):
+            raise ValueError(f"`dump` must be a folder on a mounted file system, not the URL {dump!r}.")
+        if not isinstance(self.keep_inputs, bool):
+            raise TypeError(f"`keep_inputs` must be True or False, not {self.keep_inputs!r}.")
+        if budget is not None and (isinstance(budget, bool) or not isinstance(budget, numbers.Real)):
+            raise TypeError(f"`budget` must be a number of seconds, or None for no limit, not {budget!r}.")
+        if budget is not None and not budget >= 0:
+            raise ValueError(f"`budget` must be 0 seconds or more, not {budget}.")
+        return dataclasses.replace(
+            self,
+            dump=None if dump is None else pathlib.Path(dump).expanduser().absolute(),
+            budget=None if budget is None or budget > 1e9 else float(budget),
+            **{name: _count(name, getattr(self, name)) for name in ("max_dumps", "first_step", "lag")},
+        )
+
+
+def _count(name: str, value: Any) -> Any:
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"`{name}` must be an integer, not {value!r}.") from None
+    if count < 0:
+        raise ValueError(f"`{name}` must be 0 or more, not {count}.")
+    return count
