@@ -1,4 +1,4 @@
-"""Compares the slopes that `stabilize` repairs with the true ones, at the special points of library functions.
+"""Compares the slopes that `stabilize` repairs with the true ones, at library functions' special points.
 
     python -m benchmarks.slopes [-k NAME]
 
@@ -69,8 +69,9 @@ VECTOR = {
     stats: ("sem", ""),
     optax.losses: (
         "",
-        """cosine_distance cosine_similarity kl_divergence kl_divergence_with_log_targets poly_loss_cross_entropy
-        safe_softmax_cross_entropy softmax_cross_entropy generalized_kl_divergence""",
+        """cosine_distance cosine_similarity kl_divergence kl_divergence_with_log_targets
+        poly_loss_cross_entropy safe_softmax_cross_entropy softmax_cross_entropy
+        generalized_kl_divergence""",
     ),
 }
 

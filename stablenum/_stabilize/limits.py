@@ -102,11 +102,12 @@ def advance(track: Track, term: jax.Array, flat: jax.Array, h: jax.Array, values
     tolerance = jnp.where(converges, 0.04, jnp.where(track.erratic, 0, 0.01))
     is_first = ~found & (error < tolerance * gap) & (abs(rest) <= 0.25 * gap)
     adopted = values.approaching & (is_first | (found & track.improving & (error < track.error)))
+    jumps = (ratio < -1) & jnp.isfinite(ratio) & (size > 0.1 * gap)
     return latest._replace(
         limit=jnp.where(adopted, estimate, limit),
         error=jnp.where(adopted, error, jnp.where(found, track.error, jnp.nan)),
         improving=adopted,
-        erratic=track.erratic | ((ratio < -1) & (size > 0.1 * gap) & jnp.isfinite(ratio)),
+        erratic=jumps | (track.erratic & ~(_is_shrinking(ratio) & (ratio > 0.005))),
         firm=(found & track.firm) | (adopted & converges),
         calm=gap <= jnp.where(converges, size, 0) + 64 * noise,
     )

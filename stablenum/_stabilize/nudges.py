@@ -23,7 +23,9 @@ _UNIT_INTERVAL = Edge(0, 1, -1), Edge(0, -1)
 _EDGES = {
     **dict.fromkeys(("sqrt", "rsqrt", "cbrt", "pow", "integer_pow", "log", "log2"), (Edge(0, 0),)),
     **dict.fromkeys(("asin", "acos", "atanh", "erf_inv"), _UNIT_INTERVAL),
-    **dict.fromkeys(("div", "igamma", "igammac", "igamma_grad_a"), (Edge(1, 0),)),
+    **dict.fromkeys(("lgamma", "digamma"), (Edge(0, 0),)),
+    **dict.fromkeys(("div", "polygamma"), (Edge(1, 0),)),
+    **dict.fromkeys(("igamma", "igammac", "igamma_grad_a"), (Edge(0, 0), Edge(1, 0))),
     "log1p": (Edge(0, -1),),
     "acosh": (Edge(0, 1),),
     "regularized_incomplete_beta": (Edge(2, 0), Edge(2, 1, -1)),
@@ -48,6 +50,13 @@ def off_edge(x: jax.Array, edge: Edge, h: jax.Array) -> tuple[jax.Array, jax.Arr
     """Returns `x` with the step `h` taken, and where it is singular. A root of it then moves by `h`."""
     singular = x == edge.point
     return _moved(x, singular, edge.side * (h * h).astype(x.dtype), h), singular
+
+
+def into_domain(x: jax.Array, node: Node, h: jax.Array) -> jax.Array:
+    """Gives a logarithm a positive operand. That of a negative base is the slope of a power in its exponent."""
+    if node.name not in ("log", "log1p") or jnp.iscomplexobj(x):
+        return x
+    return jnp.where((h > 0) & (x < edges(node)[0].point), 1, x)
 
 
 def spread(values: jax.Array, name: str, h: jax.Array) -> tuple[jax.Array, jax.Array]:

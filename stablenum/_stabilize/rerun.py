@@ -33,7 +33,7 @@ class Settings(NamedTuple):
 
     Attributes:
       steps: for each site, how far to nudge it. Zero leaves it on its singular point.
-      constant_step: the same for an operand that the derivative does not move.
+      constant_step: the same for an operand that the derivative does not move. Only a probe has one.
       flatten: whether a slope that is not finite counts as zero.
       rounded: whether half-precision results are rounded, as in the plain run.
       most_trips: where a `while_loop` is cut off, since a nudge may keep it from ending.
@@ -160,6 +160,7 @@ class Rerun(Evaluator):
             moves = self._traced.roles[node][i] == Role.MOVING
             step = self._step(node) if moves else self._settings.constant_step
             value, singular = nudges.off_edge(jnp.asarray(nudged(operands[i])), edge, step)
+            value = nudges.into_domain(value, node, self._settings.constant_step)
             operands[i] = Pair(value, still(operands[i])) if moves else value
             if moves:
                 self._nudged[id(boxes[i])] = boxes[i], operands[i]

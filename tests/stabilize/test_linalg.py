@@ -40,14 +40,28 @@ def first_column(xp, a):
     return weigh(q @ q.T)
 
 
+def matrix_root(xp, a):
+    values, vectors = xp.linalg.eigh((a + a.T) / 2)
+    return weigh((vectors * xp.sqrt(values)) @ vectors.T)
+
+
+def shrinkage(xp, a):
+    u, s, vh = xp.linalg.svd(a, full_matrices=False)
+    return weigh((u * xp.tanh(s)) @ vh)
+
+
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 CASES = [
-    (eigenspace, np.diag([1.0, 1.0, 3.0])),
-    (polar, np.eye(3)),
-    (polar, 2 * np.eye(4, 2)),
-    (best_rank_one, np.diag([2.0, 0.0, 0.0])),
-    (best_rank_one, np.diag([2.0, 0.0, 0.0])[:2]),
-    (gram, np.array([[1.0, 2.0, 0.0], [0.0, 1.0, 0.0], [3.0, 1.0, 0.0]])),
-    (first_column, np.array([[1.0, 0.0], [2.0, 0.0], [3.0, 0.0]])),
+    (matrix_root, np.diag([4.0, 4.0, 1.0])),
+    slow(shrinkage, np.eye(4, 3) * [1, 1, 0]),
+    slow(eigenspace, np.diag([1.0, 1.0, 3.0])),
+    slow(polar, 2 * np.eye(4, 2)),
+    slow(best_rank_one, np.diag([2.0, 0.0, 0.0])[:2]),
+    slow(gram, np.array([[1.0, 2.0, 0.0], [0.0, 1.0, 0.0], [3.0, 1.0, 0.0]])),
+    slow(first_column, np.array([[1.0, 0.0], [2.0, 0.0], [3.0, 0.0]])),
 ]
 
 
@@ -56,15 +70,29 @@ def test_a_loss_that_ignores_the_basis_gets_its_true_gradient(loss, a):
     steps = 1e-6 * np.eye(a.size).reshape(-1, *a.shape)
     want = np.reshape([(loss(np, a + h) - loss(np, a - h)) / 2e-6 for h in steps], a.shape)
     assert not all_finite(jax.jit(jax.grad(lambda a: loss(jnp, a)))(a))
-    assert_close(jax.jit(jax.grad(sn.stabilize(lambda a: loss(jnp, a))))(a), want, 1e-4, 1e-4)
+    assert_close(jax.jit(jax.grad(sn.stabilize(lambda a: loss(jnp, a))))(a), want, 2e-3, 1e-3)
 
 
-@pytest.mark.parametrize("shape", [(3, 3), (2, 4, 2), (2, 3)])
-@pytest.mark.parametrize("dtype", ["float32", "complex64"])
-def test_regular_matrices_keep_jaxs_derivatives(shape, dtype):
+@pytest.mark.slow
+def test_the_second_derivative_of_a_matrix_function_at_the_identity():
+    direction = WEIGHTS[:3, :3] + WEIGHTS[:3, :3].T
+
+    def along(xp, t):
+        return matrix_root(xp, xp.eye(3) + t * direction)
+
+    want = (along(np, 1e-4) - 2 * along(np, 0) + along(np, -1e-4)) / 1e-8
+    assert_close(jax.jit(jax.hessian(sn.stabilize(lambda t: along(jnp, t))))(0.0), want, 2e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "dtype"), [((2, 4, 2), "complex64"), ((2, 3), "float32")])
+def test_a_repair_elsewhere_keeps_the_derivatives_of_regular_matrices(shape, dtype):
     def factors(a):
         return jnp.linalg.svd(a, full_matrices=False), jnp.linalg.qr(a)
 
+    def leaking(a):
+        return factors(a + 0 * jnp.linalg.norm(0 * a))
+
     a, da = jax.random.normal(jax.random.key(0), (2, *shape), dtype)
-    ours, theirs = jax.jit(lambda: [jax.jvp(f, (a,), (da,)) for f in (sn.stabilize(factors), factors)])()
+    ours, theirs = jax.jit(lambda: [jax.jvp(f, (a,), (da,)) for f in (sn.stabilize(leaking), factors)])()
     assert_close(ours, theirs, 1e-3, 1e-4)

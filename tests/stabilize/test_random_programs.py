@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given
 
 import stablenum as sn
@@ -8,6 +9,7 @@ from tests import programs
 from tests.support import assert_close
 
 
+@pytest.mark.slow
 @programs.quick
 @given(programs.stages, programs.stages, programs.inputs)
 def test_values_and_finite_gradients_stay_and_repaired_ones_are_true(first, second, x):
@@ -21,5 +23,5 @@ def test_values_and_finite_gradients_stay_and_repaired_ones_are_true(first, seco
         steps = 1e-7 * jnp.eye(16).reshape(16, 4, 4)
         ahead, behind = jax.jit(jax.vmap(loss))(x + jnp.concatenate([steps, -steps])).reshape(2, 4, 4)
         assert_close(same, value, 1e-13, 0)
-        assert_close(jnp.where(np.isfinite(plain), plain, repaired), repaired, 1e-10, 1e-12)
+        assert_close(jnp.where(np.isfinite(plain), plain, repaired), repaired, 1e-12, 1e-13)
         assert_close(repaired, (ahead - behind) / 2e-7, 1e-4, 1e-4)

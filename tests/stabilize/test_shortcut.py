@@ -1,55 +1,90 @@
-"""Large programs try the plain derivative first. Here small ones do."""
+"""JAX's own derivative runs first, under every transformation, and the repair only where that fails."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax import lax
 
 import stablenum as sn
-from stablenum._stabilize import transform
-from tests.stabilize import test_stabilize as direct
-from tests.support import assert_close, failure
+from tests.stabilize.support import gradient, slow_except
+from tests.support import assert_close
 
 W = jnp.array([[2.0, 0.5], [0.5, 1.0]])
 HEALTHY, SINGULAR = jnp.ones((3, 2)), jnp.ones((3, 2)).at[1].set(0)
 
 
 def loss(w, x):
-    return jnp.sqrt(x @ w).sum() + ((x @ w) ** 1.5).sum()
+    return jnp.cos(jnp.linalg.norm(x + w - W[0], axis=-1)).sum()
 
 
-def closing_over(f):
-    return lambda w, x: jax.grad(lambda w: f(lambda: (loss(w, x), x.argmax()))()[0])(w)
+def twin(w, x):
+    """Has the same first two derivatives: a row at the origin gets the series of the cosine."""
+    square = jnp.sum((x + w - W[0]) ** 2, -1)
+    return jnp.where(square > 0, jnp.cos(jnp.sqrt(jnp.where(square > 0, square, 1))), 1 - square / 2).sum()
 
 
 TRANSFORMS = {
-    "grad": lambda f: jax.value_and_grad(f(loss)),
-    "forward": lambda f: jax.jacfwd(f(loss)),
-    "hessian": lambda f: jax.hessian(f(loss)),
-    "reverse twice": lambda f: jax.jacrev(jax.grad(f(loss))),
-    "reverse over forward": lambda f: jax.jacrev(jax.jacfwd(f(loss))),
-    "per example": lambda f: jax.vmap(jax.grad(f(loss)), (None, 0)),
-    "grad of vmap": lambda f: jax.grad(lambda w, x: jax.vmap(f(loss), (None, 0))(w, x).sum()),
-    "grad of scan": lambda f: jax.grad(lambda w, x: jax.lax.map(lambda row: f(loss)(w, row), x).sum()),
-    "closure": closing_over,
+    "grad": lambda wrap, f: jax.value_and_grad(wrap(f)),
+    "forward": lambda wrap, f: jax.jacfwd(wrap(f)),
+    "hessian": lambda wrap, f: jax.hessian(wrap(f)),
+    "forward twice": lambda wrap, f: jax.jacfwd(jax.jacfwd(wrap(f))),
+    "reverse twice": lambda wrap, f: jax.jacrev(jax.grad(wrap(f))),
+    "reverse over forward": lambda wrap, f: jax.jacrev(jax.jacfwd(wrap(f))),
+    "per example": lambda wrap, f: jax.vmap(jax.grad(wrap(f)), (None, 0)),
+    "grad of vmap": lambda wrap, f: jax.grad(lambda w, x: jax.vmap(wrap(f), (None, 0))(w, x).sum()),
+    "grad of scan": lambda wrap, f: jax.grad(lambda w, x: lax.map(lambda row: wrap(f)(w, row), x).sum()),
+    "closure": lambda wrap, f: jax.grad(lambda w, x: wrap(lambda: (f(w, x), x.argmax()))()[0]),
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
-def test_it_equals_the_plain_derivative_on_the_rows_that_are_not_singular(name, monkeypatch):
-    monkeypatch.setattr(transform, "SHORTCUT_SIZE", 0)
-    ours, plain = jax.jit(TRANSFORMS[name](sn.stabilize)), jax.jit(TRANSFORMS[name](lambda f: f))
-    assert "cond" in str(ours.trace(W, HEALTHY).lower().as_text(debug_info=True))
-    assert_close(ours(W, HEALTHY), plain(W, HEALTHY), 1e-4)
-    if name == "per example":
-        assert_close(ours(W, SINGULAR), plain(W, HEALTHY).at[1].set(0), 1e-4)
-    else:
-        assert_close(ours(W, SINGULAR), plain(W, HEALTHY[:2]), 1e-4)
+@pytest.mark.parametrize("name", slow_except(TRANSFORMS, "grad", "forward", "hessian"))
+def test_it_has_the_derivative_of_a_smooth_twin(name):
+    ours, true = jax.jit(TRANSFORMS[name](sn.stabilize, loss)), jax.jit(TRANSFORMS[name](lambda f: f, twin))
+    for x in (HEALTHY, SINGULAR):
+        assert_close(ours(W[0], x), true(W[0], x), 1e-3, 1e-4)
 
 
-def test_eager_nested_and_under_guard(monkeypatch):
-    monkeypatch.setattr(transform, "SHORTCUT_SIZE", 0)
-    direct.test_vmap_outside_and_eager()
-    direct.test_a_dropped_branch_leaks_nothing("twice")
-    direct.test_static_arguments_auxiliary_results_and_nnx_modules()
-    report = failure(jax.grad(sn.stabilize(loss)), W, SINGULAR.at[2].set(-1)).report
-    assert (report.origin.primitive, report.origin.operands) == ("sqrt", (-2.5,)) and not report.notes
+def test_only_a_failing_step_runs_the_function_again():
+    calls = []
+
+    def counted(x):
+        def host(x):
+            calls.append(1)
+            return np.ones_like(x)
+
+        return jnp.sqrt(x) * jax.pure_callback(host, jax.ShapeDtypeStruct((), x.dtype), lax.stop_gradient(x))
+
+    step = jax.jit(jax.grad(sn.stabilize(counted)))
+    assert (float(step(4.0)), len(calls)) == (0.25, 1)
+    assert float(step(0.0)) == 0 and len(calls) > 2
+
+
+def test_a_finite_element_keeps_its_bits_beside_a_repaired_one():
+    def f(x):
+        return jnp.sum(jnp.sqrt(x) ** 2 / (3 + x))
+
+    x = jnp.linspace(0, 7, 50, dtype=jnp.bfloat16)
+    ours, plain = gradient(f, x), jax.jit(jax.grad(f))(x)
+    assert ours[1:].tolist() == plain[1:].tolist()
+    assert np.isnan(float(plain[0])) and float(ours[0]) == pytest.approx(1 / 3, rel=1e-2)
+
+
+@pytest.mark.parametrize("size", [4, pytest.param(1 << 19, marks=pytest.mark.slow)])
+def test_an_auxiliary_result_may_come_from_a_while_loop(size):
+    def f(x):
+        return jnp.sqrt(x).sum(), lax.while_loop(lambda c: c < 10, lambda c: c * 2, x[0])
+
+    slopes, aux = jax.jit(jax.grad(sn.stabilize(f), has_aux=True))(jnp.full(size, 4.0).at[1].set(0))
+    assert (slopes[:3].tolist(), aux) == ([0.25, 0, 0.25], 16)
+
+
+def test_a_network_without_a_singular_operand_compiles_no_search():
+    def network(x, epsilon):
+        x = x * lax.rsqrt(jnp.mean(x**2) + epsilon)
+        return jax.nn.softmax(x)[0] + jax.nn.logsumexp(x)
+
+    def loops(epsilon):
+        return "while" in str(jax.make_jaxpr(jax.grad(sn.stabilize(lambda x: network(x, epsilon))))(W[0]))
+
+    assert (loops(1e-6), loops(0.0)) == (False, True)

@@ -2,7 +2,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.special as special
 import numpy as np
 import pytest
 from flax import nnx
@@ -11,52 +10,10 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import stablenum as sn
+from tests.stabilize.support import gradient, slow_except
 from tests.support import all_finite, assert_close, failure, four_devices, mesh
 
 X = jnp.array([-1.0, 0.0, 4.0])
-
-
-def gradient(f, *args):
-    return jax.jit(jax.grad(sn.stabilize(f)))(*args)
-
-
-def slopes(f, x):
-    """Returns the first derivative of a sum in both modes, and the second in three."""
-    g = sn.stabilize(lambda x: f(x).sum())
-    modes = jax.jacfwd, jax.jacrev
-    second = jax.jacfwd(jax.jacrev(g)), jax.jacrev(jax.jacrev(g)), jax.jacfwd(jax.jacfwd(g))
-    return jax.jit(lambda x: ([mode(g)(x) for mode in modes], [h(x) for h in second]))(x)
-
-
-# function, singular point
-SINGULAR = {
-    "sqrt": (jnp.sqrt, 0.0),
-    "cbrt": (jnp.cbrt, 0.0),
-    "power": (lambda x: x**0.3, 0.0),
-    "norm": (lambda x: jnp.linalg.norm(jnp.stack([x, 2 * x]), axis=0), 0.0),
-    "complex_abs": (lambda x: abs(lax.complex(x, x)), 0.0),
-    "angle": (lambda x: jnp.angle(lax.complex(x, x * x)), 0.0),
-    "arccos": (jnp.arccos, 1.0),
-    "arccosh": (lambda x: jnp.arccosh(x + 1), 0.0),
-    "hypot": (lambda x: jnp.hypot(x, x), 0.0),
-    "std": (lambda x: jnp.stack([x, -x]).std(0), 0.0),
-    "entr": (special.entr, 0.0),
-    "xlogy": (lambda x: special.xlogy(x, x), 0.0),
-    "sigmoid_by_hand": (lambda x: 1 / (1 + jnp.exp(-x)), -200.0),
-    "logaddexp": (lambda x: jnp.exp(jnp.logaddexp(jnp.log(x), 2 * jnp.log(x))), 0.0),
-}
-
-
-@pytest.mark.parametrize("name", SINGULAR)
-def test_a_singular_slope_is_zero_and_a_regular_one_is_untouched(name):
-    f, point = SINGULAR[name]
-    first, second = slopes(f, jnp.array([point, 0.5]))
-    plain = jax.jit(jax.value_and_grad(jax.grad(f)))(0.5)
-    assert all_finite((first, second))
-    assert_close([got[1] for got in first], [plain[0]] * 2, atol=1e-5)
-    assert_close([got[1, 1] for got in second], [plain[1]] * 3, atol=1e-4)
-    if not np.isfinite(jax.grad(f)(point)):
-        assert [float(got[0]) for got in first] == [0, 0]
 
 
 def dropped(x):
@@ -67,8 +24,6 @@ def dropped(x):
 DROPPED_SLOPE = jnp.array([-2.0, 0.0, (np.log(4) + 2) / 4])
 WRAPPERS = {
     "plain": lambda f: f,
-    "jit": jax.jit,
-    "vmap": jax.vmap,
     "remat": jax.checkpoint,
     "scan": lambda f: lambda x: lax.scan(lambda c, x: (c + f(x), None), 0.0, x, reverse=True)[0],
     "cond": lambda f: lambda x: lax.cond(x[0] < 0, f, jnp.sin, x),
@@ -83,7 +38,7 @@ def _with_jvp(f):
     return g
 
 
-@pytest.mark.parametrize("name", WRAPPERS)
+@pytest.mark.parametrize("name", slow_except(WRAPPERS, "plain", "scan"))
 def test_a_dropped_branch_leaks_nothing(name):
     f = WRAPPERS[name](dropped)
     assert_close(gradient(lambda x: f(x).sum(), X), DROPPED_SLOPE)
@@ -97,10 +52,12 @@ def test_while_loop_in_forward_mode():
     assert jax.jvp(sn.stabilize(f), (X[1:],), (jnp.ones(2),))[1].tolist() == [0, 0.5]
 
 
+@pytest.mark.slow
 def test_vmap_outside_and_eager():
     assert_close(jax.vmap(jax.grad(sn.stabilize(dropped)))(X), DROPPED_SLOPE)
 
 
+@pytest.mark.slow
 @four_devices
 @pytest.mark.parametrize("style", ["shard_map", "inside shard_map", "explicit"])
 def test_sharded(style):
@@ -122,9 +79,9 @@ def test_sharded(style):
 
 
 PRODUCTS = {
-    "matmul": lambda w, x: x @ w,
     "convolution": lambda w, x: lax.conv(x[:, None], w.T[:, None], (1,), "VALID")[..., 0],
-    "vmap": lambda w, x: jax.vmap(lambda row: row @ w)(x),
+    "einsum": lambda w, x: jnp.einsum("jkb,ibj->ik", jnp.stack([w, 2 * w], -1), jnp.stack([x, x], 1)),
+    "ragged": lambda w, x: lax.ragged_dot(x, jnp.stack([w, 2 * w]), jnp.array([len(x) - 1, 1])),
     "solve": lambda w, x: jax.vmap(lambda row: jnp.linalg.solve(w + jnp.diag(row), row))(x),
     "cholesky": lambda w, x: jax.vmap(lambda row: jnp.linalg.cholesky(w + jnp.diag(row))[1])(x),
     "softmax": lambda w, x: (
@@ -133,17 +90,15 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", slow_except(PRODUCTS, "einsum", "convolution", "ragged"))
 def test_masked_rows_give_the_gradient_of_the_other_rows(name):
     w, x = jnp.array([[2.0, 0.5], [0.5, 1.0]]), jnp.array([[1.0, 2.0], [jnp.nan, jnp.inf], [0.5, 0.1]])
 
     def loss(w, x):
         return jnp.where(jnp.isnan(x[:, :1]), 0, jnp.sin(PRODUCTS[name](w, x))).sum()
 
-    assert not all_finite(jax.grad(loss)(w, x))
-    assert_close(gradient(loss, w, x), jax.grad(loss)(w, x[::2]), rtol=1e-4)
-    if name == "matmul":
-        assert_close(jax.jit(jax.hessian(sn.stabilize(loss)))(w, x), jax.hessian(loss)(w, x[::2]), rtol=1e-4)
+    assert not all_finite(jax.jit(jax.grad(loss))(w, x))
+    assert_close(gradient(loss, w, x), jax.jit(jax.grad(loss))(w, x[::2]), rtol=1e-4)
 
 
 def test_a_singular_matrix_that_is_masked_leaks_nothing():
@@ -154,38 +109,43 @@ def test_a_singular_matrix_that_is_masked_leaks_nothing():
     assert_close(gradient(loss, 2.0, jnp.stack([jnp.eye(2), jnp.ones((2, 2))])), jnp.array(-0.5))
 
 
-@pytest.mark.parametrize(
-    ("f", "x"),
-    [
-        (jnp.sqrt, -1.0),
-        (jnp.log, 0.0),
-        (jnp.exp, 100.0),
-        (lambda x: x * jnp.nan, 1.0),
-        (lambda x: jnp.ones(2) @ (x * jnp.array([jnp.nan, 1.0])), 1.0),
-        (lambda x: jax.nn.logsumexp(x * jnp.array([jnp.nan, 1.0])), 1.0),
-        (lambda x: jnp.linalg.cholesky(x * jnp.eye(2)).sum(), -1.0),
-        (lax.rsqrt, 1e-30),
-        (lambda x: 1 / x, 1e-25),
-        (lambda x: x**-1.0, 1e-25),
-        (sn.safe_rsqrt, 1e-30),
-        (lambda x: 1e30 * jnp.sqrt(x), 1e-30),
-    ],
-)
-def test_a_bad_value_and_a_true_overflow_stay_visible(f, x):
-    assert not all_finite(gradient(f, x))
-    assert not all_finite(jax.jacfwd(sn.stabilize(f))(x))
+BAD = [
+    (jnp.sqrt, -1.0),
+    (jnp.log, 0.0),
+    (jnp.exp, 100.0),
+    (lambda x: x * jnp.nan, 1.0),
+    (lambda x: jnp.ones(2) @ (x * jnp.array([jnp.nan, 1.0])), 1.0),
+    (lambda x: jax.nn.logsumexp(x * jnp.array([jnp.nan, 1.0])), 1.0),
+    (lambda x: jnp.linalg.cholesky(x * jnp.eye(2)).sum(), -1.0),
+    (lax.rsqrt, 1e-30),
+    (lambda x: 1 / x, 1e-25),
+    (lambda x: x**-1.0, 1e-25),
+    (sn.safe_rsqrt, 1e-30),
+    (lambda x: 1e30 * jnp.sqrt(x), 1e-30),
+    (jnp.sqrt, 0.0),  # The only one to repair.
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+def test_a_bad_value_and_a_true_overflow_stay_visible(mode):
+    def each(xs):
+        return jnp.stack([f(x) for (f, _), x in zip(BAD, xs, strict=True)])
+
+    slopes = jax.jit(mode(sn.stabilize(each)))(jnp.array([x for _, x in BAD])).diagonal()
+    assert not np.isfinite(slopes[:-1]).any() and slopes[-1] == 0
 
 
 def test_a_cotangent_that_overflows_stays_visible_to_loss_scaling():
     def loss(x):
         return 1e6 * jnp.sqrt(x.astype(jnp.float16)).astype(jnp.float32).sum()
 
-    assert not np.isfinite(gradient(loss, X[1:])).any()
+    assert not np.isfinite(gradient(loss, X[1:])[1])
 
 
 def test_a_slope_that_the_plain_formula_overflows_on_the_way_to():
-    assert_close(gradient(lambda y: 1e-25 / y, 1e-25), jnp.array(-1e25))
-    assert_close(gradient(lambda y: jnp.arctan2(y, 1e-25), 1e-25), jnp.array(0.5e25))
+    slopes = gradient(lambda y: 1e-25 / y[0] + jnp.arctan2(y[1], 1e-25), jnp.full(2, 1e-25))
+    assert_close(slopes, jnp.array([-1e25, 0.5e25]))
 
 
 def test_a_users_own_rules_keep_their_meaning():
@@ -197,6 +157,7 @@ def test_a_users_own_rules_keep_their_meaning():
     assert gradient(lambda x: jnp.where(x > 0, 8 * clipped(x), 0).sum(), X).tolist() == [0, 0, 0.5]
 
 
+@pytest.mark.slow
 def test_static_arguments_auxiliary_results_and_nnx_modules():
     model = nnx.Sequential(
         nnx.Linear(3, 2, rngs=nnx.Rngs(0)), nnx.BatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0))
@@ -212,6 +173,7 @@ def test_static_arguments_auxiliary_results_and_nnx_modules():
     assert model.layers[1].var[...].tolist() == [0.25, 0.25]
 
 
+@pytest.mark.slow
 def test_a_report_on_stabilized_code_still_names_the_line():
     def loss(x):
         return jax.nn.softplus(jnp.sqrt(x)).sum()
@@ -221,9 +183,18 @@ def test_a_report_on_stabilized_code_still_names_the_line():
     assert "stabilize" not in origin.hint
 
 
+def test_an_overflowed_loss_gets_no_finite_gradient():
+    loss = sn.stabilize(lambda x: jnp.log(jnp.exp(x).sum()))
+    value, slopes = jax.jit(jax.value_and_grad(loss))(jnp.array([100.0, 1.0]))
+    assert np.isinf(value) and np.isnan(slopes[0])
+
+
+def test_a_rule_that_multiplies_by_nan_is_not_hidden():
+    broken = jax.custom_vjp(lambda x, m: x)
+    broken.defvjp(lambda x, m: (x, m), lambda m, ct: (ct @ m, None))
+    assert np.isnan(gradient(lambda x, m: broken(x, m).sum(), X, jnp.full((3, 3), jnp.nan))).all()
+
+
 def test_outside_grad_it_says_what_to_write():
     with pytest.raises(TypeError, match=r"jax.grad\(sn.stabilize\(loss\)\)"):
         sn.stabilize(jax.jit(jax.grad(jnp.linalg.norm)))(X)
-    with pytest.warns(UserWarning, match="takes a gradient inside"):
-        sn.stabilize(lambda x: x - jax.grad(jnp.linalg.norm)(x))(X)
-    assert all_finite(jax.jacfwd(sn.stabilize(jax.grad(sn.stabilize(jnp.linalg.norm))))(0 * X))

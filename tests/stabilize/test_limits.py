@@ -1,0 +1,173 @@
+"""Singular points of a formula, against a twin that JAX can differentiate there."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.scipy import special, stats
+
+import stablenum as sn
+from tests.stabilize.support import gradient, slow_except
+from tests.support import assert_close
+
+POINT, TARGET = np.float32([0.5, -1, 2]), np.float32([1, 0.25, -0.5])
+norm = jnp.linalg.norm
+
+
+def rotated(turn):
+    point, target, angle = POINT.astype(turn.dtype), TARGET.astype(turn.dtype), norm(turn)
+    axis = turn / jnp.where(angle > 0, angle, 1)
+    across = jnp.cross(axis, point)
+    return (point + jnp.sin(angle) * across + (1 - jnp.cos(angle)) * jnp.cross(axis, across)) @ target
+
+
+def rotated_series(turn):
+    across = jnp.cross(turn, POINT)
+    return (POINT + across + jnp.cross(turn, across) / 2) @ TARGET
+
+
+@jax.custom_vjp
+def own_root(x):
+    return jnp.sqrt(x)
+
+
+own_root.defvjp(lambda x: (jnp.sqrt(x), x), lambda x, ct: (ct / (2 * jnp.sqrt(x)),))
+
+# function, singular point, and the slope there from its series
+ELEMENTWISE = [
+    (lambda x: jnp.cos(jnp.sqrt(x)), 0, -0.5),
+    (lambda x: jnp.cbrt(x) ** 3, 0, 1),
+    (lambda x: (x**0.25) ** 4 + x**1.5, 0, 1),
+    (lambda x: jnp.exp(jnp.logaddexp(jnp.log(x), 2 * jnp.log(x))), 0, 1),
+    (lambda x: jnp.cos(3 * jnp.arccos(x)), -1, 9),
+    (lambda x: jnp.arccosh(x) ** 2, 1, 2),
+    (lambda x: jnp.arctan(1 / x), 0, -1),
+    (lambda x: stats.bernoulli.pmf(1, x), 0, 1),
+    (lambda x: special.gammainc(1.0, x), 0, 1),
+    (lambda x: jnp.cos(jnp.sqrt(x + 0j)).real, 0, -0.5),
+    (lambda x: 1 / (1 + jnp.exp(-x)), -200, 0),
+]
+# These have no derivative.
+KINKS = [
+    (jnp.sqrt, 0, 0),
+    (lambda x: (jnp.sqrt(x) - 1) ** 2, 0, 0),
+    (lambda x: jnp.exp(x**0.3), 0, 0),
+    (jnp.arccos, 1, 0),
+    (special.entr, 0, 0),
+    (lambda x: jnp.stack([x, -x]).std(), 0, 0),
+    (lambda x: (-2.0) ** x, 2, 0),
+]
+
+
+@pytest.mark.parametrize("mode", [jax.grad, pytest.param(jax.jacfwd, marks=pytest.mark.slow)])
+def test_a_limit_is_true_and_a_kink_is_flat(mode):
+    functions, points, slopes = zip(*ELEMENTWISE, *KINKS, strict=True)
+
+    def total(xs):
+        return sum(f(x) for f, x in zip(functions, xs, strict=True))
+
+    got = jax.jit(mode(sn.stabilize(total)))(np.float32(points))
+    assert_close(got, np.float32(slopes), 1e-3, 0)
+
+
+def masked_pairs(x, mask=None):
+    """Each point is at distance zero from itself, wherever it moves."""
+    gaps = x[:, None] - x[None]
+    distances = norm(gaps if mask is None else gaps + ~mask[..., None], axis=-1)
+    return jnp.where(distances > 0 if mask is None else mask, jnp.exp(-distances) * x[:, 0], 0).sum()
+
+
+def network(first, x):
+    weights = np.random.default_rng(0).standard_normal((5, 64)).astype("float32")
+    hidden = jnp.stack([first, x[0], x[1]]) @ weights[:3] + weights[3] / 100
+    return (jax.nn.relu(hidden) + jnp.sin(hidden)) @ weights[4]
+
+
+# function, point, twin, order
+CASES = {
+    "rotation": (rotated, np.zeros(3), rotated_series, 2),
+    "a kink in the same element": (
+        lambda t: rotated(t) + jnp.exp(jnp.sqrt(t[0])),
+        np.zeros(3),
+        rotated_series,
+        1,
+    ),
+    "a kink in the hessian": (lambda x: norm(x) ** 2 + norm(x), np.zeros(2), lambda x: x @ x, 2),
+    "an epsilon in a divisor": (
+        lambda x: (jnp.tanh(norm(x)) * x / jnp.maximum(norm(x), 1e-12)).sum(),
+        np.zeros(2),
+        jnp.sum,
+        1,
+    ),
+    "a constant at the singular point": (
+        lambda p: ((jnp.sqrt(p) - jnp.sqrt(jnp.zeros(2))) ** 2).sum(),
+        np.zeros(2),
+        jnp.sum,
+        1,
+    ),
+    "a masked diagonal": (masked_pairs, np.eye(2), lambda x: masked_pairs(x, ~np.eye(2, dtype=bool)), 1),
+    "branches near by": (lambda x: network(norm(x), x), np.zeros(2), lambda x: network(0.0, x), 1),
+    "custom_vjp": (lambda x: jnp.cos(own_root(x)), 0.0, lambda x: -x / 2, 1),
+    "scan": (
+        lambda t: lax.scan(lambda c, k: (c + jax.checkpoint(rotated)(k * t), None), 0.0, jnp.arange(3.0))[0],
+        np.zeros(3),
+        lambda t: 3 * rotated_series(t),
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", slow_except(CASES, "a kink in the same element", "a masked diagonal"))
+def test_it_has_the_derivative_of_the_twin(name):
+    f, point, twin, order = CASES[name]
+    derivative, point = jax.grad if order == 1 else jax.hessian, np.float32(point)
+    assert_close(jax.jit(derivative(sn.stabilize(f)))(point), jax.jit(derivative(twin))(point), 2e-3, 1e-5)
+
+
+def test_any_length_scale():
+    def matern(x, length):
+        r = 3**0.5 * norm(x) / length
+        return (1 + r) * jnp.exp(-r)
+
+    curvature = jax.jit(jax.hessian(sn.stabilize(matern)))
+    for length in np.geomspace(1e-12, 1e7, 40, dtype="float32"):
+        assert_close(curvature(jnp.zeros(2), length) * length**2, -3 * np.eye(2), 5e-3)
+
+
+@pytest.mark.parametrize("dtype", slow_except(["float16", "bfloat16", "float64"], "float16"))
+def test_every_dtype(dtype):
+    with jax.enable_x64(dtype == "float64"):
+        got = gradient(rotated, jnp.zeros(3, dtype))
+    assert got.dtype == dtype
+    assert_close(got, np.cross(POINT, TARGET), max(1e-10, 2 * float(jnp.finfo(dtype).eps)))
+
+
+@pytest.mark.slow
+def test_a_loop_that_a_nudge_would_never_let_end():
+    def f(x):
+        root = jnp.sqrt(x)
+        count = lax.while_loop(lambda c: (c < 1) | (root > 0), lambda c: c + 1, 0)
+        return jnp.where(count > 0, jnp.cos(root), 0)
+
+    assert_close(gradient(f, 0.0), -0.5, 1e-3)
+
+
+@pytest.mark.parametrize("inner", [jax.grad, pytest.param(jax.hessian, marks=pytest.mark.slow)])
+def test_a_loss_that_holds_a_derivative_is_wrapped_outside(inner):
+    def loss(p, square):
+        return jnp.sum((inner(lambda x: jnp.exp(-p[0] * square(x)))(p[1:] * (inner is jax.grad)) - 1) ** 2)
+
+    p = jnp.array([1.5, 0, 0])
+    ours = jax.jit(jax.value_and_grad(sn.stabilize(lambda p: loss(p, lambda x: norm(x) ** 2))))(p)
+    assert_close(ours, jax.jit(jax.value_and_grad(lambda p: loss(p, lambda x: x @ x)))(p), 2e-3)
+
+
+@pytest.mark.slow
+def test_an_inner_function_that_is_not_finite_keeps_its_bad_derivative():
+    def loss(k, x):
+        return k * jax.grad(lambda x: jnp.log(x) + jnp.sqrt(x - 1 + (x == 0)))(x)
+
+    step = jax.jit(jax.value_and_grad(sn.stabilize(loss)))
+    assert not np.isfinite(step(2.0, 0.0)).any()
+    assert_close(step(2.0, 1.0), (2.0, 1.0))
