@@ -45,6 +45,10 @@ def is_ref(x: Any) -> bool:
     return isinstance(x, jax.Ref)
 
 
+def is_ref_type(aval: Any) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
+
+
 def with_own_refs(fn: Flat, refs: Sequence[int]) -> Flat:
     """Returns a pure `fn`, which takes the contents of the arguments `refs` and returns them last."""
 

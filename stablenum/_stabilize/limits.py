@@ -36,8 +36,9 @@ class Track(NamedTuple):
       improving: whether the latest term improved the limit.
       firm: whether the terms were seen to approach the limit, and did not merely start at it.
       growth: for how many terms the differences have grown steadily.
-      erratic: whether the terms have jumped to and fro. If they then stand still, rounding has stopped them.
       calm: whether the latest terms lead to the derivative with zero slopes.
+      erratic: whether the terms have jumped to and fro. If they then stand still, rounding has stopped them.
+      hinted: whether they have slowed down away from that derivative, and not come back to it.
     """
 
     last: jax.Array
@@ -50,6 +51,7 @@ class Track(NamedTuple):
     growth: jax.Array
     calm: jax.Array
     erratic: jax.Array
+    hinted: jax.Array
 
     @property
     def found(self) -> jax.Array:
@@ -60,13 +62,18 @@ class Track(NamedTuple):
         return ~self.found & (self.growth >= _STEADY_TERMS)
 
     @property
+    def drowned(self) -> jax.Array:
+        """Where there seems to be a limit, but rounding took over before it could be read."""
+        return ~self.found & self.hinted & self.erratic
+
+    @property
     def undecided(self) -> jax.Array:
         return ~self.found & ~self.calm & jnp.isfinite(self.last)
 
 
 def start(flat: jax.Array) -> Track:
     unknown, no = jnp.full_like(flat, jnp.nan), jnp.zeros_like(flat, bool)
-    return Track(unknown, unknown, unknown.real, flat, unknown.real, no, no, no.astype(jnp.int8), no, no)
+    return Track(unknown, unknown, unknown.real, flat, unknown.real, no, no, no.astype(jnp.int8), no, no, no)
 
 
 def _is_shrinking(ratio: jax.Array) -> jax.Array:
@@ -102,6 +109,8 @@ def advance(track: Track, term: jax.Array, flat: jax.Array, h: jax.Array, values
     tolerance = jnp.where(converges, 0.04, jnp.where(track.erratic, 0, 0.01))
     is_first = ~found & (error < tolerance * gap) & (abs(rest) <= 0.25 * gap)
     adopted = values.approaching & (is_first | (found & track.improving & (error < track.error)))
+    calm = gap <= jnp.where(converges, size, 0) + 64 * noise
+    slows = values.approaching & (h <= 1) & (abs(ratio) <= _SLOWEST) & (size > noise) & (size <= 0.1 * gap)
     jumps = (ratio < -1) & jnp.isfinite(ratio) & (size > 0.1 * gap)
     return latest._replace(
         limit=jnp.where(adopted, estimate, limit),
@@ -109,7 +118,8 @@ def advance(track: Track, term: jax.Array, flat: jax.Array, h: jax.Array, values
         improving=adopted,
         erratic=jumps | (track.erratic & ~(_is_shrinking(ratio) & (ratio > 0.005))),
         firm=(found & track.firm) | (adopted & converges),
-        calm=gap <= jnp.where(converges, size, 0) + 64 * noise,
+        calm=calm,
+        hinted=slows | (track.hinted & ~(converges & calm)),
     )
 
 

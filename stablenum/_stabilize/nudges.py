@@ -53,7 +53,7 @@ def off_edge(x: jax.Array, edge: Edge, h: jax.Array) -> tuple[jax.Array, jax.Arr
 
 
 def into_domain(x: jax.Array, node: Node, h: jax.Array) -> jax.Array:
-    """Gives a logarithm a positive operand. That of a negative base is the slope of a power in its exponent."""
+    """Gives a logarithm a positive operand. A power's slope in its exponent takes that of the base."""
     if node.name not in ("log", "log1p") or jnp.iscomplexobj(x):
         return x
     return jnp.where((h > 0) & (x < edges(node)[0].point), 1, x)

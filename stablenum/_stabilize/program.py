@@ -40,6 +40,7 @@ class Program:
       linear: the arguments that are tangents or cotangents.
       is_gradient: whether it is a first derivative in reverse mode, which loss scaling may watch.
       can_fail: whether it holds a derivative, and so may need a repair.
+      has_refs: whether it makes a `jax.Ref`.
       avals: the types of its results, if they are known without tracing.
     """
 
@@ -50,6 +51,7 @@ class Program:
     linear: frozenset[int] = frozenset()
     is_gradient: bool = False
     can_fail: bool = False
+    has_refs: bool = False
     avals: tuple[Any, ...] = ()
 
     def result_types(self, args: Sequence[jax.Array]) -> Sequence[Any]:
@@ -122,7 +124,16 @@ class Program:
     ) -> Program:
         arity = self.arity + added
         linear = self.linear.union(range(self.arity, arity))
-        return Program(plain, careful, arity, self.moving.union(moving), linear, is_gradient, can_fail=True)
+        return Program(
+            plain,
+            careful,
+            arity,
+            self.moving.union(moving),
+            linear,
+            is_gradient,
+            can_fail=True,
+            has_refs=self.has_refs,
+        )
 
     def vmap(self, dims: Sequence[int | None], size: int) -> Program:
         def careful(*args: jax.Array) -> Outcome:

@@ -128,7 +128,7 @@ class Rerun(Evaluator):
         # A test of the operand itself keeps its answer, so what `where` dropped stays dropped.
         operands = boxes if node.name in COMPARISONS else self._off_edges(node, boxes)
         outs = self._rounded(node, self._compute(node, [nudged(x) for x in operands]))
-        may_decide = not (node.eqn.effects or any(Role.LINEAR in role for role in self._traced.roles[node]))
+        may_decide = not (node.eqn.effects or self._is_linear(node))
         results: list[Box] = [*outs]
         if may_decide and any(isinstance(x, Pair) for x in operands):
             stills = self._rounded(node, bind_promoted(node, [still(x) for x in operands]))
@@ -141,6 +141,9 @@ class Rerun(Evaluator):
 
     def _current(self, box: Box) -> Box:
         return self._nudged[id(box)][1] if id(box) in self._nudged else box
+
+    def _is_linear(self, node: Node) -> bool:
+        return any(Role.LINEAR in role for role in self._traced.roles[node])
 
     def _step(self, node: Node) -> jax.Array:
         return self._settings.steps[self._sites[node]]
@@ -203,8 +206,12 @@ class Rerun(Evaluator):
         def rounded(x: jax.Array, dtype: Any) -> jax.Array:
             return jnp.where(self._settings.rounded, lax.convert_element_type(x, dtype).astype(x.dtype), x)
 
+        def matters(aval: Any) -> bool:
+            # A tangent is rounded for its overflow alone, and bfloat16 has the range of float32.
+            return is_half(aval) and not (aval.dtype == jnp.bfloat16 and self._is_linear(node))
+
         pairs = zip(outs, node.eqn.outvars, strict=True)
-        return [rounded(x, var.aval.dtype) if is_half(var.aval) else x for x, var in pairs]
+        return [rounded(x, var.aval.dtype) if matters(var.aval) else x for x, var in pairs]
 
 
 def _is_float_array(x: Any) -> bool:

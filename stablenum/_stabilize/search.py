@@ -71,9 +71,10 @@ class _State(NamedTuple):
 
 def repair(program: Program, args: Sequence[jax.Array], plain: Arrays) -> Arrays:
     """Returns the program's `plain` results, with those elements repaired that are not finite."""
+    args = [lax.stop_gradient(x) for x in args]
     traced = Traced(program, args)
     if traced.may_be_singular():
-        repaired = _Search(traced, args, plain).run()
+        repaired = _Search(traced, args, lax.stop_gradient(plain)).run()
     else:
         zero, endless = jnp.float32(0), jnp.int32(_ENDLESS)
         settings = Settings(zero[None], zero, jnp.array(False), jnp.array(True), endless)
@@ -195,6 +196,11 @@ class _Search:
             suspects & (self._numbers > state.trial), self._numbers, len(self._numbers)
         ).min()
         settled = is_last | ~suspects.any() | (is_first & (~kink | (suspects.sum() < 2)))
+        if not self._traced.is_gradient:  # Higher orders lose far more digits. A NaN beats a wrong number.
+            results = [
+                jnp.where(keep & settled & ok & track.drowned, jnp.nan, x)
+                for (ok, track), x in zip(pairs, results, strict=True)
+            ]
         return state._replace(
             run=jnp.where(ended, _SWEEP, state.run + 1),
             trial=jnp.where(ended, following, state.trial),

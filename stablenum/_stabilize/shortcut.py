@@ -29,6 +29,8 @@ Dims = Sequence[int | None]
 
 def call(program: Program, args: Sequence[jax.Array]) -> Arrays:
     """Returns the program's results, with each of their derivatives repaired."""
+    if program.has_refs:
+        return _standing_for(program, program.plain(*map(lax.stop_gradient, args)), args)
 
     def value(*xs: jax.Array) -> Arrays:
         return _checked(program, program.plain(*xs), xs)
@@ -49,14 +51,16 @@ def _jvp(program: Program, args: Sequence[jax.Array], moving: dict[int, jax.Arra
 def _standing_for(program: Program, plain: Arrays, args: Sequence[jax.Array]) -> Arrays:
     """Does the work of `call`, where the plain results are at hand."""
     count = len(plain)
+    if program.has_refs:  # JAX cannot lower a `custom_jvp` that holds one.
+        plain = _checked(program, plain, args)
 
     def value(*xs: jax.Array) -> Arrays:
-        return _checked(program, list(xs[:count]), xs[count:])
+        return list(xs[:count]) if program.has_refs else _checked(program, list(xs[:count]), xs[count:])
 
     def rule(xs: Sequence[jax.Array], moving: dict[int, jax.Array]) -> tuple[Arrays, Arrays]:
         return _jvp(program, xs[count:], {i - count: t for i, t in moving.items() if i >= count})
 
-    return differentiable(value, rule)(*map(lax.stop_gradient, plain), *args)
+    return differentiable(value, rule)(*plain, *args)
 
 
 @jax.custom_batching.custom_vmap

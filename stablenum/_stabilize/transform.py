@@ -70,6 +70,7 @@ def _evaluate(jaxpr: Any, args: Sequence[jax.Array]) -> Arrays:
         closure.careful,
         len(operands),
         can_fail=prepare.holds_derivative(body),
+        has_refs=any(effects.is_ref_type(var.aval) for node in body.walk() for var in node.eqn.outvars),
         avals=tuple(jaxpr.out_avals),
     )
     return shortcut.call(program, operands)

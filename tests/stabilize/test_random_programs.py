@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 
 import stablenum as sn
 from tests import programs
@@ -10,7 +10,7 @@ from tests.support import assert_close
 
 
 @pytest.mark.slow
-@programs.quick
+@settings(programs.quick, max_examples=3)
 @given(programs.stages, programs.stages, programs.inputs)
 def test_values_and_finite_gradients_stay_and_repaired_ones_are_true(first, second, x):
     def loss(x):

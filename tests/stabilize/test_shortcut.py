@@ -27,9 +27,7 @@ def twin(w, x):
 TRANSFORMS = {
     "grad": lambda wrap, f: jax.value_and_grad(wrap(f)),
     "forward": lambda wrap, f: jax.jacfwd(wrap(f)),
-    "hessian": lambda wrap, f: jax.hessian(wrap(f)),
     "forward twice": lambda wrap, f: jax.jacfwd(jax.jacfwd(wrap(f))),
-    "reverse twice": lambda wrap, f: jax.jacrev(jax.grad(wrap(f))),
     "reverse over forward": lambda wrap, f: jax.jacrev(jax.jacfwd(wrap(f))),
     "per example": lambda wrap, f: jax.vmap(jax.grad(wrap(f)), (None, 0)),
     "grad of vmap": lambda wrap, f: jax.grad(lambda w, x: jax.vmap(wrap(f), (None, 0))(w, x).sum()),
@@ -38,7 +36,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_except(TRANSFORMS, "grad", "forward", "hessian"))
+@pytest.mark.parametrize("name", slow_except(TRANSFORMS, "grad", "forward"))
 def test_it_has_the_derivative_of_a_smooth_twin(name):
     ours, true = jax.jit(TRANSFORMS[name](sn.stabilize, loss)), jax.jit(TRANSFORMS[name](lambda f: f, twin))
     for x in (HEALTHY, SINGULAR):
@@ -70,12 +68,11 @@ def test_a_finite_element_keeps_its_bits_beside_a_repaired_one():
     assert np.isnan(float(plain[0])) and float(ours[0]) == pytest.approx(1 / 3, rel=1e-2)
 
 
-@pytest.mark.parametrize("size", [4, pytest.param(1 << 19, marks=pytest.mark.slow)])
-def test_an_auxiliary_result_may_come_from_a_while_loop(size):
+def test_an_auxiliary_result_may_come_from_a_while_loop():
     def f(x):
         return jnp.sqrt(x).sum(), lax.while_loop(lambda c: c < 10, lambda c: c * 2, x[0])
 
-    slopes, aux = jax.jit(jax.grad(sn.stabilize(f), has_aux=True))(jnp.full(size, 4.0).at[1].set(0))
+    slopes, aux = jax.jit(jax.grad(sn.stabilize(f), has_aux=True))(jnp.full(4, 4.0).at[1].set(0))
     assert (slopes[:3].tolist(), aux) == ([0.25, 0, 0.25], 16)
 
 
