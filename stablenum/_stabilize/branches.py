@@ -40,7 +40,8 @@ def still(box: Box) -> jax.Array:
 def join(node: Node, operands: list[Box], result: Pair) -> Box:
     """Returns what stands for one of the node's results."""
     if node.name in COMPARISONS:
-        left, right = [*(widen(still(x)) for x in operands), 0][:2]
+        left = widen(still(operands[0]))
+        right = widen(still(operands[1])) if len(operands) > 1 else jnp.zeros_like(left)
         # At a tie the nudge decides, so that `where(angle > 0, angle, 1)` lets the limit through.
         return jnp.where(abs(left - right) > _GUARD, result.still, result.nudged)
     if node.name == "is_finite":

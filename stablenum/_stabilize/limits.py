@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 _SLOWEST = 0.9  # The ratio of differences that still counts as shrinking.
-_STEADY_TERMS = 3
+_STEADY_TERMS = 3  # How long differences must grow by one ratio to show that there is no limit.
 # Below this nudge, what changes a limit is taken for an epsilon that guards a division.
 FINE = 2.0**-28
 
@@ -138,9 +138,8 @@ def _runs_off(track: Track, flat: jax.Array, h: jax.Array) -> jax.Array:
     """
     gap = abs(track.limit - flat)
     origin = track.last - track.difference * (track.ratio / (track.ratio - 1)).astype(flat.dtype)
-    started_elsewhere = (h >= 2.0**-10) & (
-        abs(origin - track.limit) > 0.1 * gap + 0.05 * abs(track.difference)
-    )
+    slack = 0.1 * gap + 0.05 * abs(track.difference)
+    started_elsewhere = (h >= 2.0**-10) & (abs(origin - track.limit) > slack)
     has_left = (h >= 16 * FINE) & ~track.firm & (abs(track.last - track.limit) > 0.5 * gap)
     return (track.growth >= 2) & (started_elsewhere | has_left)
 

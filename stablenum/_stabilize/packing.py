@@ -38,7 +38,7 @@ class Packing:
         ]
 
     def unpack(self, packs: Sequence[jax.Array]) -> Arrays:
-        arrays = {}
+        arrays: dict[int, jax.Array] = {}
         for group, pack in zip(self._groups, packs, strict=True):
             ends = np.cumsum([self._like[i].size for i in group[:-1]])
             parts = jnp.split(pack, ends) if len(group) > 1 else [pack]

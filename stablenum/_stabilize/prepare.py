@@ -17,12 +17,9 @@ from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.phases import Phases
 from stablenum._mesh import vary
 from stablenum._stabilize.formulas import formula
-from stablenum._stabilize.names import CONTROL_FLOW, HAVE_RULES
+from stablenum._stabilize.names import CONTROL_FLOW, HAVE_RULES, INNER_SLOPE, INNER_VALUE
 from stablenum._stabilize.program import Outcome
 from stablenum._stabilize.rules import Arrays, differentiable, floats, placed
-
-# Named scopes outlive differentiation. These mark a derivative that the function takes itself.
-INNER_VALUE, INNER_SLOPE = "stablenum_inner_value", "stablenum_inner_slope"
 
 
 def is_differentiated(node: Node) -> bool:

@@ -12,14 +12,14 @@ from jax import lax
 from jax.extend import core
 
 from stablenum._finite import widen
+from stablenum._jaxpr import source
 from stablenum._jaxpr.evaluate import Evaluator
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._mesh import largest, manual_axes
 from stablenum._stabilize import branches, effects, nudges, products
 from stablenum._stabilize.branches import Box, Pair, nudged, still
-from stablenum._stabilize.names import COMPARISONS, CONTROL_FLOW, PRODUCTS, SOLVES
+from stablenum._stabilize.names import COMPARISONS, CONTROL_FLOW, INNER_SLOPE, PRODUCTS, REPAIR_SCOPE, SOLVES
 from stablenum._stabilize.precision import bind_promoted, is_half, promoted
-from stablenum._stabilize.prepare import INNER_SLOPE
 from stablenum._stabilize.program import Outcome
 from stablenum._stabilize.roles import Role, in_scope
 from stablenum._stabilize.rules import Arrays, replaced
@@ -87,7 +87,7 @@ class Rerun(Evaluator):
         if body.parent and body.parent.name == "while":
             trips = self.iteration[-1]
             if body is body.parent.bodies[0]:
-                return [outs[0] & (trips < self._settings.most_trips)]
+                return [nudged(outs[0]) & (trips < self._settings.most_trips)]
             self.state = self.state._replace(trips=jnp.maximum(self.state.trips, trips + 1))
         return outs
 
@@ -116,6 +116,11 @@ class Rerun(Evaluator):
         self.state = largest(self.state, axes)
 
     def equation(self, node: Node, boxes: list[Box]) -> list[Box]:
+        # The outermost `stabilize` repairs for all, so those inside it keep their plain results.
+        if node.name == "cond" and REPAIR_SCOPE in source.name_stack(node, "Scope"):
+            return self.run(node.bodies[0], boxes[1:])
+        if node.name == "stablenum_leave":
+            return boxes[: len(node.eqn.outvars)]
         if quiet := effects.quiet_branch(node):
             return self.run(quiet, boxes[1:])
         return self._shard(node, boxes) if node.name == "shard_map" else super().equation(node, boxes)

@@ -12,7 +12,7 @@ from jax.extend import core
 from stablenum import _compat
 from stablenum._jaxpr import source
 from stablenum._jaxpr.nodes import Body, Node
-from stablenum._stabilize.prepare import INNER_SLOPE, INNER_VALUE
+from stablenum._stabilize.names import INNER_SLOPE, INNER_VALUE
 from stablenum._tree import is_inexact
 
 

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.interpreters import ad
 
 from stablenum._finite import widen
 from stablenum._stabilize import limits
@@ -109,9 +110,8 @@ class _Search:
 
     def _start(self) -> _State:
         plain = self._packing.pack(self._plain)
-        avals = self._traced.structure.unflatten(
-            [atom.aval for atom in self._traced.body.jaxpr.outvars]
-        ).values
+        avals = [atom.aval for atom in self._traced.body.jaxpr.outvars]
+        zeros = [widen(ad.zeros_like_aval(aval)) for aval in self._traced.structure.unflatten(avals).values]
         no = jnp.array(False)
         return _State(
             run=jnp.int32(_FLAT),
@@ -120,7 +120,7 @@ class _Search:
             suspects=jnp.ones(len(self._numbers), bool),
             most_trips=jnp.int32(_ENDLESS),
             moved=no,
-            values=_start_values([widen(jax.interpreters.ad.zeros_like_aval(aval)) for aval in avals]),
+            values=_start_values(zeros),
             results=plain,
             pending=[~jnp.isfinite(x) for x in plain],
             bounded=[jnp.zeros_like(x, bool) for x in plain],
@@ -192,9 +192,8 @@ class _Search:
             for (ok, track), flat in zip(pairs, state.results, strict=True)
         ]
         suspects = state.suspects & ~(ended & kink & (self._numbers == state.trial))
-        following = jnp.where(
-            suspects & (self._numbers > state.trial), self._numbers, len(self._numbers)
-        ).min()
+        later = suspects & (self._numbers > state.trial)
+        following = jnp.where(later, self._numbers, len(self._numbers)).min()
         settled = is_last | ~suspects.any() | (is_first & (~kink | (suspects.sum() < 2)))
         if not self._traced.is_gradient:  # Higher orders lose far more digits. A NaN beats a wrong number.
             results = [
@@ -223,11 +222,8 @@ def _distance(values: Arrays, reference: Arrays) -> tuple[jax.Array, jax.Array]:
     distance = noise = jnp.float32(0)
     for x, y in zip(values, reference, strict=True):
         distance += jnp.where(jnp.isfinite(y), abs(x - y), 0).sum().astype(jnp.float32)
-        noise += (
-            jnp.where(jnp.isfinite(y) & (x != y), 16 * jnp.finfo(y.dtype).eps * abs(y), 0)
-            .sum()
-            .astype(jnp.float32)
-        )
+        rounding = jnp.where(jnp.isfinite(y) & (x != y), 16 * jnp.finfo(y.dtype).eps * abs(y), 0)
+        noise += rounding.sum().astype(jnp.float32)
     return total(distance), total(noise)
 
 

@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from stablenum import _compat
 from stablenum._finite import surely_finite
+from stablenum._stabilize.names import REPAIR_SCOPE
 from stablenum._stabilize.program import Program
 from stablenum._stabilize.rules import Arrays, differentiable, float_jvp, floats, with_floats
 from stablenum._stabilize.search import repair
@@ -79,9 +80,9 @@ def _checked(program: Program, outs: Arrays, args: Sequence[jax.Array]) -> Array
     failed = anywhere(~surely_finite(plain))
     if not isinstance(failed, jax.core.Tracer):
         return with_floats(outs, repair(program, args, plain)) if failed else outs
-    return with_floats(
-        outs, lax.cond(_in_any_lane(failed), lambda: repair(program, args, plain), lambda: plain)
-    )
+    with jax.named_scope(REPAIR_SCOPE):
+        chosen = lax.cond(_in_any_lane(failed), lambda: repair(program, args, plain), lambda: plain)
+    return with_floats(outs, chosen)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

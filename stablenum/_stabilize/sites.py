@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -29,7 +30,7 @@ class Traced:
     def __init__(self, program: Program, args: Sequence[jax.Array]) -> None:
         traced = jax.jit(lambda *xs: program.careful(*xs), keep_unused=True).trace(*args)
         self.body = Body(_compat.plain_jaxpr(traced))
-        self.structure = jax.tree.structure(traced.out_info)
+        self.structure: Any = jax.tree.structure(traced.out_info)
         self.is_gradient = program.is_gradient
         self.roles = operand_roles(self.body, [_role(program, i) for i in range(program.arity)])
         signs = operand_signs(self.body)

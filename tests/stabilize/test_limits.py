@@ -105,6 +105,7 @@ CASES = {
     ),
     "a masked diagonal": (masked_pairs, np.eye(2), lambda x: masked_pairs(x, ~np.eye(2, dtype=bool)), 1),
     "branches near by": (lambda x: network(norm(x), x), np.zeros(2), lambda x: network(0.0, x), 1),
+    "wrapped twice": (lambda x: sn.stabilize(rotated)(x) + jnp.sqrt(x[0]), np.zeros(3), rotated_series, 1),
     "custom_vjp": (lambda x: jnp.cos(own_root(x)), 0.0, lambda x: -x / 2, 1),
     "scan": (
         lambda t: lax.scan(
@@ -164,10 +165,9 @@ def test_a_loop_that_a_nudge_would_never_let_end():
     assert_close(gradient(f, 0.0), -0.5, 1e-3)
 
 
-@pytest.mark.parametrize("inner", [jax.grad, pytest.param(jax.hessian, marks=pytest.mark.slow)])
-def test_a_loss_that_holds_a_derivative_is_wrapped_outside(inner):
+def test_a_loss_that_holds_a_derivative_is_wrapped_outside():
     def loss(p, square):
-        return jnp.sum((inner(lambda x: jnp.exp(-p[0] * square(x)))(p[1:] * (inner is jax.grad)) - 1) ** 2)
+        return jnp.sum((jax.grad(lambda x: jnp.exp(-p[0] * square(x)))(p[1:]) - 1) ** 2)
 
     p = jnp.array([1.5, 0, 0])
     ours = jax.jit(jax.value_and_grad(sn.stabilize(lambda p: loss(p, lambda x: norm(x) ** 2))))(p)

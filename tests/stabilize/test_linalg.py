@@ -77,14 +77,13 @@ def test_the_second_derivative_of_a_matrix_function_at_the_identity():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("shape", "dtype"), [((2, 3, 2), "complex64")])
-def test_a_repair_elsewhere_keeps_the_derivatives_of_regular_matrices(shape, dtype):
+def test_a_repair_elsewhere_keeps_the_derivatives_of_regular_matrices():
     def factors(a):
         return jnp.linalg.svd(a, full_matrices=False), jnp.linalg.qr(a)
 
     def leaking(a):
         return factors(a + 0 * jnp.linalg.norm(0 * a))
 
-    a, da = jax.random.normal(jax.random.key(0), (2, *shape), dtype)
+    a, da = jax.random.normal(jax.random.key(0), (2, 3, 2), "complex64")
     ours, theirs = jax.jit(lambda: [jax.jvp(f, (a,), (da,)) for f in (sn.stabilize(leaking), factors)])()
     assert_close(ours, theirs, 1e-3, 1e-4)

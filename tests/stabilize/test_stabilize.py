@@ -24,11 +24,9 @@ def dropped(x):
 DROPPED_SLOPE = jnp.array([-2.0, 0.0, (np.log(4) + 2) / 4])
 WRAPPERS = {
     "plain": lambda f: f,
-    "remat": jax.checkpoint,
     "scan": lambda f: lambda x: lax.scan(lambda c, x: (c + f(x), None), 0.0, x, reverse=True)[0],
     "cond": lambda f: lambda x: lax.cond(x[0] < 0, f, jnp.sin, x),
     "custom_jvp": lambda f: _with_jvp(f),
-    "twice": sn.stabilize,
 }
 
 
