@@ -6,6 +6,8 @@ COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "sign")
 CONTROL_FLOW = ("scan", "while", "cond", "shard_map")
 # Inlining these would lose the rule that they carry.
 HAVE_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "custom_linear_solve", "composite")
+# JAX can linearize these, but not split their forward-mode derivative into a value and a tangent.
+NEED_LINEARIZE = ("xla_metadata_call", "compute_on")
 # These mean something else in another dtype.
 READ_BITS = ("bitcast_convert_type", "nextafter", "ffi_call")
 # These only tell the host something.

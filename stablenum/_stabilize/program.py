@@ -41,6 +41,7 @@ class Program:
       is_gradient: whether it is a first derivative in reverse mode, which loss scaling may watch.
       can_fail: whether it holds a derivative, and so may need a repair.
       has_refs: whether it makes a `jax.Ref`.
+      linearize: whether its tangents must come from `jax.linearize` to be transposed.
       avals: the types of its results, if they are known without tracing.
     """
 
@@ -52,6 +53,7 @@ class Program:
     is_gradient: bool = False
     can_fail: bool = False
     has_refs: bool = False
+    linearize: bool = False
     avals: tuple[Any, ...] = ()
 
     def result_types(self, args: Sequence[jax.Array]) -> Sequence[Any]:
@@ -124,15 +126,16 @@ class Program:
     ) -> Program:
         arity = self.arity + added
         linear = self.linear.union(range(self.arity, arity))
-        return Program(
-            plain,
-            careful,
-            arity,
-            self.moving.union(moving),
-            linear,
-            is_gradient,
+        return dataclasses.replace(
+            self,
+            plain=plain,
+            careful=careful,
+            arity=arity,
+            moving=self.moving.union(moving),
+            linear=linear,
+            is_gradient=is_gradient,
             can_fail=True,
-            has_refs=self.has_refs,
+            avals=(),
         )
 
     def vmap(self, dims: Sequence[int | None], size: int) -> Program:

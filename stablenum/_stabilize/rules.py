@@ -33,14 +33,20 @@ def with_floats(arrays: Iterable[jax.Array], new: Iterable[jax.Array]) -> Arrays
     return [next(rest) if is_inexact(jax.typeof(x)) else x for x in arrays]
 
 
-def float_jvp(fn: Flat, args: Sequence[jax.Array], moving: Mapping[int, jax.Array]) -> tuple[Arrays, Arrays]:
+def float_jvp(
+    fn: Flat, args: Sequence[jax.Array], moving: Mapping[int, jax.Array], linearize: bool = False
+) -> tuple[Arrays, Arrays]:
     """Returns the results of `fn` and the tangents of its `floats`, given those of the arguments `moving`."""
 
     def of_moving(given: dict[int, jax.Array]) -> tuple[Arrays, Arrays]:
         outs = fn(*replaced(args, given))
         return floats(outs), outs
 
-    _, tangents, outs = jax.jvp(of_moving, ({i: args[i] for i in moving},), (dict(moving),), has_aux=True)
+    primals = {i: args[i] for i in moving}
+    if linearize:
+        _, push_forward, outs = jax.linearize(of_moving, primals, has_aux=True)
+        return outs, push_forward(dict(moving))
+    _, tangents, outs = jax.jvp(of_moving, (primals,), (dict(moving),), has_aux=True)
     return outs, tangents
 
 

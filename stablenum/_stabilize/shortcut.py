@@ -44,7 +44,7 @@ def _jvp(program: Program, args: Sequence[jax.Array], moving: dict[int, jax.Arra
     derivative = _Derivative(program, tuple(moving), tuple(range(len(avals))), tuple(avals))
     operands = [*args, *moving.values()]
     entered = enter_p.bind(*operands, derivative=derivative)
-    outs, plain = float_jvp(program.plain, args, dict(zip(moving, entered, strict=False)))
+    outs, plain = float_jvp(program.plain, args, dict(zip(moving, entered, strict=False)), program.linearize)
     tangents = leave_p.bind(*plain, *entered[len(moving) :], *operands, derivative=derivative)
     return _standing_for(program, outs, args), tangents
 

@@ -15,6 +15,7 @@ from stablenum import _calls
 from stablenum._jaxpr.evaluate import Evaluator
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._stabilize import effects, misuse, prepare, shortcut
+from stablenum._stabilize.names import NEED_LINEARIZE
 from stablenum._stabilize.program import Outcome, Program
 from stablenum._stabilize.rules import Arrays, Flat, placed
 
@@ -71,6 +72,7 @@ def _evaluate(jaxpr: Any, args: Sequence[jax.Array]) -> Arrays:
         len(operands),
         can_fail=prepare.holds_derivative(body),
         has_refs=any(effects.is_ref_type(var.aval) for node in body.walk() for var in node.eqn.outvars),
+        linearize=any(node.name in NEED_LINEARIZE for node in body.walk()),
         avals=tuple(jaxpr.out_avals),
     )
     return shortcut.call(program, operands)

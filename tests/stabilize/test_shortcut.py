@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import xla_metadata
 
 import stablenum as sn
 from tests.stabilize.support import gradient, slow_except
@@ -74,6 +75,12 @@ def test_an_auxiliary_result_may_come_from_a_while_loop():
 
     slopes, aux = jax.jit(jax.grad(sn.stabilize(f), has_aux=True))(jnp.full(4, 4.0).at[1].set(0))
     assert (slopes[:3].tolist(), aux) == ([0.25, 0, 0.25], 16)
+
+
+def test_a_call_that_carries_metadata_can_be_differentiated():
+    if not hasattr(xla_metadata, "xla_metadata_call"):
+        pytest.skip("this JAX has no xla_metadata_call")
+    assert_close(gradient(xla_metadata.xla_metadata_call(group="a")(jnp.sin), 1.0), np.cos(1))
 
 
 def test_a_network_without_a_singular_operand_compiles_no_search():
