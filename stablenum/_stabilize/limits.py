@@ -128,7 +128,9 @@ def _settles_elsewhere(before: Track, track: Track, h: jax.Array) -> jax.Array:
     distance = abs(track.last - track.limit)
     slows = _is_shrinking(before.ratio) & _is_shrinking(track.ratio)
     away = (distance > 10 * track.error) & (distance > _SLOWEST * abs(before.last - track.limit))
-    return (h >= FINE) & slows & away & (abs(before.difference) >= 3e-3 * distance)
+    has_tail = abs(before.difference) >= 3e-3 * distance
+    # Terms that merely stood still at a large nudge count for less than terms that converge.
+    return slows & away & (((h >= FINE) & has_tail) | ((h >= 2.0**-8) & ~track.firm))
 
 
 def _runs_off(track: Track, flat: jax.Array, h: jax.Array) -> jax.Array:

@@ -44,6 +44,7 @@ ELEMENTWISE = [
     (lambda x: jnp.arctan(1 / x), 0, -1),
     (lambda x: stats.bernoulli.pmf(1, x), 0, 1),
     (lambda x: special.gammainc(1.0, x), 0, 1),
+    (lambda x: special.poch(x, 1.0), 0, 1),
     (lambda x: jnp.cos(jnp.sqrt(x + 0j)).real, 0, -0.5),
     (lambda x: 1 / (1 + jnp.exp(-x)), -200, 0),
 ]
