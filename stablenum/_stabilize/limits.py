@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 _SLOWEST = 0.9  # The ratio of differences that still counts as shrinking.
-_STEADY_TERMS = 3
+_STEADY_TERMS = 3  # How long differences must grow by one ratio to show that there is no limit.
 # Below this nudge, what changes a limit is taken for an epsilon that guards a division.
 FINE = 2.0**-28
 
@@ -36,8 +36,9 @@ class Track(NamedTuple):
       improving: whether the latest term improved the limit.
       firm: whether the terms were seen to approach the limit, and did not merely start at it.
       growth: for how many terms the differences have grown steadily.
-      erratic: whether the terms have jumped to and fro. If they then stand still, rounding has stopped them.
       calm: whether the latest terms lead to the derivative with zero slopes.
+      erratic: whether the terms have jumped to and fro. If they then stand still, rounding has stopped them.
+      hinted: whether they have slowed down away from that derivative, and not come back to it.
     """
 
     last: jax.Array
@@ -50,6 +51,7 @@ class Track(NamedTuple):
     growth: jax.Array
     calm: jax.Array
     erratic: jax.Array
+    hinted: jax.Array
 
     @property
     def found(self) -> jax.Array:
@@ -60,13 +62,18 @@ class Track(NamedTuple):
         return ~self.found & (self.growth >= _STEADY_TERMS)
 
     @property
+    def drowned(self) -> jax.Array:
+        """Where there seems to be a limit, but rounding took over before it could be read."""
+        return ~self.found & self.hinted & self.erratic
+
+    @property
     def undecided(self) -> jax.Array:
         return ~self.found & ~self.calm & jnp.isfinite(self.last)
 
 
 def start(flat: jax.Array) -> Track:
     unknown, no = jnp.full_like(flat, jnp.nan), jnp.zeros_like(flat, bool)
-    return Track(unknown, unknown, unknown.real, flat, unknown.real, no, no, no.astype(jnp.int8), no, no)
+    return Track(unknown, unknown, unknown.real, flat, unknown.real, no, no, no.astype(jnp.int8), no, no, no)
 
 
 def _is_shrinking(ratio: jax.Array) -> jax.Array:
@@ -102,13 +109,17 @@ def advance(track: Track, term: jax.Array, flat: jax.Array, h: jax.Array, values
     tolerance = jnp.where(converges, 0.04, jnp.where(track.erratic, 0, 0.01))
     is_first = ~found & (error < tolerance * gap) & (abs(rest) <= 0.25 * gap)
     adopted = values.approaching & (is_first | (found & track.improving & (error < track.error)))
+    calm = gap <= jnp.where(converges, size, 0) + 64 * noise
+    slows = values.approaching & (h <= 1) & (abs(ratio) <= _SLOWEST) & (size > noise) & (size <= 0.1 * gap)
+    jumps = (ratio < -1) & jnp.isfinite(ratio) & (size > 0.1 * gap)
     return latest._replace(
         limit=jnp.where(adopted, estimate, limit),
         error=jnp.where(adopted, error, jnp.where(found, track.error, jnp.nan)),
         improving=adopted,
-        erratic=track.erratic | ((ratio < -1) & (size > 0.1 * gap) & jnp.isfinite(ratio)),
+        erratic=jumps | (track.erratic & ~(_is_shrinking(ratio) & (ratio > 0.005))),
         firm=(found & track.firm) | (adopted & converges),
-        calm=gap <= jnp.where(converges, size, 0) + 64 * noise,
+        calm=calm,
+        hinted=slows | (track.hinted & ~(converges & calm)),
     )
 
 
@@ -117,7 +128,9 @@ def _settles_elsewhere(before: Track, track: Track, h: jax.Array) -> jax.Array:
     distance = abs(track.last - track.limit)
     slows = _is_shrinking(before.ratio) & _is_shrinking(track.ratio)
     away = (distance > 10 * track.error) & (distance > _SLOWEST * abs(before.last - track.limit))
-    return (h >= FINE) & slows & away & (abs(before.difference) >= 3e-3 * distance)
+    has_tail = abs(before.difference) >= 3e-3 * distance
+    # Terms that merely stood still at a large nudge count for less than terms that converge.
+    return slows & away & (((h >= FINE) & has_tail) | ((h >= 2.0**-8) & ~track.firm))
 
 
 def _runs_off(track: Track, flat: jax.Array, h: jax.Array) -> jax.Array:
@@ -127,9 +140,8 @@ def _runs_off(track: Track, flat: jax.Array, h: jax.Array) -> jax.Array:
     """
     gap = abs(track.limit - flat)
     origin = track.last - track.difference * (track.ratio / (track.ratio - 1)).astype(flat.dtype)
-    started_elsewhere = (h >= 2.0**-10) & (
-        abs(origin - track.limit) > 0.1 * gap + 0.05 * abs(track.difference)
-    )
+    slack = 0.1 * gap + 0.05 * abs(track.difference)
+    started_elsewhere = (h >= 2.0**-10) & (abs(origin - track.limit) > slack)
     has_left = (h >= 16 * FINE) & ~track.firm & (abs(track.last - track.limit) > 0.5 * gap)
     return (track.growth >= 2) & (started_elsewhere | has_left)
 

@@ -12,14 +12,14 @@ from jax import lax
 from jax.extend import core
 
 from stablenum._finite import widen
+from stablenum._jaxpr import source
 from stablenum._jaxpr.evaluate import Evaluator
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._mesh import largest, manual_axes
 from stablenum._stabilize import branches, effects, nudges, products
 from stablenum._stabilize.branches import Box, Pair, nudged, still
-from stablenum._stabilize.names import COMPARISONS, CONTROL_FLOW, PRODUCTS, SOLVES
+from stablenum._stabilize.names import COMPARISONS, CONTROL_FLOW, INNER_SLOPE, PRODUCTS, REPAIR_SCOPE, SOLVES
 from stablenum._stabilize.precision import bind_promoted, is_half, promoted
-from stablenum._stabilize.prepare import INNER_SLOPE
 from stablenum._stabilize.program import Outcome
 from stablenum._stabilize.roles import Role, in_scope
 from stablenum._stabilize.rules import Arrays, replaced
@@ -33,7 +33,7 @@ class Settings(NamedTuple):
 
     Attributes:
       steps: for each site, how far to nudge it. Zero leaves it on its singular point.
-      constant_step: the same for an operand that the derivative does not move.
+      constant_step: the same for an operand that the derivative does not move. Only a probe has one.
       flatten: whether a slope that is not finite counts as zero.
       rounded: whether half-precision results are rounded, as in the plain run.
       most_trips: where a `while_loop` is cut off, since a nudge may keep it from ending.
@@ -87,7 +87,7 @@ class Rerun(Evaluator):
         if body.parent and body.parent.name == "while":
             trips = self.iteration[-1]
             if body is body.parent.bodies[0]:
-                return [outs[0] & (trips < self._settings.most_trips)]
+                return [nudged(outs[0]) & (trips < self._settings.most_trips)]
             self.state = self.state._replace(trips=jnp.maximum(self.state.trips, trips + 1))
         return outs
 
@@ -116,6 +116,11 @@ class Rerun(Evaluator):
         self.state = largest(self.state, axes)
 
     def equation(self, node: Node, boxes: list[Box]) -> list[Box]:
+        # The outermost `stabilize` repairs for all, so those inside it keep their plain results.
+        if node.name == "cond" and REPAIR_SCOPE in source.name_stack(node, "Scope"):
+            return self.run(node.bodies[0], boxes[1:])
+        if node.name == "stablenum_leave":
+            return boxes[: len(node.eqn.outvars)]
         if quiet := effects.quiet_branch(node):
             return self.run(quiet, boxes[1:])
         return self._shard(node, boxes) if node.name == "shard_map" else super().equation(node, boxes)
@@ -128,7 +133,7 @@ class Rerun(Evaluator):
         # A test of the operand itself keeps its answer, so what `where` dropped stays dropped.
         operands = boxes if node.name in COMPARISONS else self._off_edges(node, boxes)
         outs = self._rounded(node, self._compute(node, [nudged(x) for x in operands]))
-        may_decide = not (node.eqn.effects or any(Role.LINEAR in role for role in self._traced.roles[node]))
+        may_decide = not (node.eqn.effects or self._is_linear(node))
         results: list[Box] = [*outs]
         if may_decide and any(isinstance(x, Pair) for x in operands):
             stills = self._rounded(node, bind_promoted(node, [still(x) for x in operands]))
@@ -141,6 +146,9 @@ class Rerun(Evaluator):
 
     def _current(self, box: Box) -> Box:
         return self._nudged[id(box)][1] if id(box) in self._nudged else box
+
+    def _is_linear(self, node: Node) -> bool:
+        return any(Role.LINEAR in role for role in self._traced.roles[node])
 
     def _step(self, node: Node) -> jax.Array:
         return self._settings.steps[self._sites[node]]
@@ -160,6 +168,7 @@ class Rerun(Evaluator):
             moves = self._traced.roles[node][i] == Role.MOVING
             step = self._step(node) if moves else self._settings.constant_step
             value, singular = nudges.off_edge(jnp.asarray(nudged(operands[i])), edge, step)
+            value = nudges.into_domain(value, node, self._settings.constant_step)
             operands[i] = Pair(value, still(operands[i])) if moves else value
             if moves:
                 self._nudged[id(boxes[i])] = boxes[i], operands[i]
@@ -202,8 +211,12 @@ class Rerun(Evaluator):
         def rounded(x: jax.Array, dtype: Any) -> jax.Array:
             return jnp.where(self._settings.rounded, lax.convert_element_type(x, dtype).astype(x.dtype), x)
 
+        def matters(aval: Any) -> bool:
+            # A tangent is rounded for its overflow alone, and bfloat16 has the range of float32.
+            return is_half(aval) and not (aval.dtype == jnp.bfloat16 and self._is_linear(node))
+
         pairs = zip(outs, node.eqn.outvars, strict=True)
-        return [rounded(x, var.aval.dtype) if is_half(var.aval) else x for x, var in pairs]
+        return [rounded(x, var.aval.dtype) if matters(var.aval) else x for x, var in pairs]
 
 
 def _is_float_array(x: Any) -> bool:

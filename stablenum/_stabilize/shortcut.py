@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from stablenum import _compat
 from stablenum._finite import surely_finite
+from stablenum._stabilize.names import REPAIR_SCOPE
 from stablenum._stabilize.program import Program
 from stablenum._stabilize.rules import Arrays, differentiable, float_jvp, floats, with_floats
 from stablenum._stabilize.search import repair
@@ -29,6 +30,8 @@ Dims = Sequence[int | None]
 
 def call(program: Program, args: Sequence[jax.Array]) -> Arrays:
     """Returns the program's results, with each of their derivatives repaired."""
+    if program.has_refs:
+        return _standing_for(program, program.plain(*map(lax.stop_gradient, args)), args)
 
     def value(*xs: jax.Array) -> Arrays:
         return _checked(program, program.plain(*xs), xs)
@@ -41,7 +44,7 @@ def _jvp(program: Program, args: Sequence[jax.Array], moving: dict[int, jax.Arra
     derivative = _Derivative(program, tuple(moving), tuple(range(len(avals))), tuple(avals))
     operands = [*args, *moving.values()]
     entered = enter_p.bind(*operands, derivative=derivative)
-    outs, plain = float_jvp(program.plain, args, dict(zip(moving, entered, strict=False)))
+    outs, plain = float_jvp(program.plain, args, dict(zip(moving, entered, strict=False)), program.linearize)
     tangents = leave_p.bind(*plain, *entered[len(moving) :], *operands, derivative=derivative)
     return _standing_for(program, outs, args), tangents
 
@@ -49,14 +52,16 @@ def _jvp(program: Program, args: Sequence[jax.Array], moving: dict[int, jax.Arra
 def _standing_for(program: Program, plain: Arrays, args: Sequence[jax.Array]) -> Arrays:
     """Does the work of `call`, where the plain results are at hand."""
     count = len(plain)
+    if program.has_refs:  # JAX cannot lower a `custom_jvp` that holds one.
+        plain = _checked(program, plain, args)
 
     def value(*xs: jax.Array) -> Arrays:
-        return _checked(program, list(xs[:count]), xs[count:])
+        return list(xs[:count]) if program.has_refs else _checked(program, list(xs[:count]), xs[count:])
 
     def rule(xs: Sequence[jax.Array], moving: dict[int, jax.Array]) -> tuple[Arrays, Arrays]:
         return _jvp(program, xs[count:], {i - count: t for i, t in moving.items() if i >= count})
 
-    return differentiable(value, rule)(*map(lax.stop_gradient, plain), *args)
+    return differentiable(value, rule)(*plain, *args)
 
 
 @jax.custom_batching.custom_vmap
@@ -75,9 +80,9 @@ def _checked(program: Program, outs: Arrays, args: Sequence[jax.Array]) -> Array
     failed = anywhere(~surely_finite(plain))
     if not isinstance(failed, jax.core.Tracer):
         return with_floats(outs, repair(program, args, plain)) if failed else outs
-    return with_floats(
-        outs, lax.cond(_in_any_lane(failed), lambda: repair(program, args, plain), lambda: plain)
-    )
+    with jax.named_scope(REPAIR_SCOPE):
+        chosen = lax.cond(_in_any_lane(failed), lambda: repair(program, args, plain), lambda: plain)
+    return with_floats(outs, chosen)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from jax.extend import source_info_util
 from stablenum._jaxpr.evaluate import Evaluator
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._stabilize import effects, misuse, prepare, shortcut
+from stablenum._stabilize.names import NEED_LINEARIZE
 from stablenum._stabilize.program import Outcome, Program
 from stablenum._stabilize.rules import Arrays, Flat, placed
 from stablenum._step import flatten
@@ -70,6 +71,8 @@ def _evaluate(jaxpr: Any, args: Sequence[jax.Array]) -> Arrays:
         closure.careful,
         len(operands),
         can_fail=prepare.holds_derivative(body),
+        has_refs=any(effects.is_ref_type(var.aval) for node in body.walk() for var in node.eqn.outvars),
+        linearize=any(node.name in NEED_LINEARIZE for node in body.walk()),
         avals=tuple(jaxpr.out_avals),
     )
     return shortcut.call(program, operands)
