@@ -56,7 +56,7 @@ def test_name_stacks():
 
 
 def test_frames():
-    builtin, custom = (frames(jax.jacfwd(fn), 1.0) for fn in (jnp.sqrt, jax.nn.relu))
+    builtin, custom = (frames(jax.jacfwd(fn), 1.0) for fn in (jax.lax.sqrt, jax.nn.relu))
     for found, is_builtin in ((builtin, True), (custom, False)):
         callers = [
             name for module, name in found if _compat.calls_derivative_rule(module, name.rpartition(".")[2])

@@ -61,7 +61,7 @@ class Phases:
         self._cotangents: dict[Node, tuple[int, ...]] = {}
         self._find_cotangents(body, set())
         self._find_needed(body, [True] * len(body.jaxpr.outvars))
-        self._classify(body, in_rule=False)
+        self._classify(body, False, {})
 
     def is_backward(self, node: Node | None) -> bool:
         return node in self._backward
@@ -77,7 +77,7 @@ class Phases:
         for node in body.nodes:
             self._cotangents[node] = tuple(i for i, atom in enumerate(node.eqn.invars) if id(atom) in known)
             for inner in node.bodies:
-                pairs = zip(node.operands_of(inner), inner.jaxpr.invars, strict=True)
+                pairs = zip(node.operands_of(inner), inner.invars, strict=True)
                 self._find_cotangents(inner, {id(var) for atom, var in pairs if id(atom) in known})
             if _direction(node) == "transposed":
                 known.update(map(id, node.eqn.outvars))
@@ -118,16 +118,20 @@ class Phases:
                 matched = len(inner.jaxpr.outvars) == len(outs)
                 flags = self._find_needed(inner, outs if matched else [True] * len(inner.jaxpr.outvars))
                 note(node.operands_of(inner), flags)
-        return [needed.get(var, False) for var in body.jaxpr.invars]
+        return [needed.get(var, False) for var in body.invars]
 
-    def _classify(self, body: Body, in_rule: bool) -> None:
+    def _classify(self, body: Body, in_rule: bool, derived: dict[int, int]) -> None:
+        """`derived` has the id of each tangent and coefficient, with the number of `jvp`s around its maker."""
         head: Node | None = None  # The first of a run of equations with one traceback.
+        # A custom rule that calls its function for the value computes nothing else but the derivative.
+        calling = {self._places[node].anchor for node in body.nodes if node.name in _CUSTOM and self._places[node].in_rule}
         for node in body.nodes:
             place, direction = self._places[node], _direction(node)
             traceback = node.eqn.source_info.traceback
             if head is None or head.eqn.source_info.traceback is not traceback or head.name in _PREPARATION:
                 head = node
             identity = id(traceback), node.name
+            depth = _jvp_depth(node) if direction == "differentiated" else 0
             if custom := next((n for n in node.lineage() if n is not node and n.name in _CUSTOM), None):
                 backward = custom in self._backward  # What is inside is never differentiated.
             elif direction == "recomputed":
@@ -137,6 +141,12 @@ class Phases:
                 # `jax.numpy` wraps a function with a domain one to one, so what follows it is its derivative.
                 backward = place.in_builtin_rule or (follows and head.op.domain is not None)
                 backward |= node not in self._needed and (follows or in_rule or place.in_rule)
+                if not node.bodies:
+                    is_derived = any(derived.get(id(atom), depth + 1) <= depth for atom in node.eqn.invars)
+                    is_derived |= node.name == "add_any" or (follows and _is_tangent_of(head, node))
+                    is_derived |= place.in_rule and place.anchor in calling and node.op.kind is Kind.ELEMENTWISE
+                    if is_derived and len(node.eqn.outvars) == 1:
+                        backward, derived[id(node.eqn.outvars[0])] = True, depth
             else:
                 backward = direction == "transposed"
             if backward:
@@ -147,7 +157,26 @@ class Phases:
                 if place.anchor and (known is None or _rank(node) > _rank(known)):
                     self._primals[place.anchor] = node
             for inner in node.bodies:
-                self._classify(inner, in_rule or place.in_rule)
+                pairs = zip(node.operands_of(inner), inner.invars, strict=True)
+                within = {id(var): derived[id(atom)] for atom, var in pairs if id(atom) in derived}
+                self._classify(inner, in_rule or place.in_rule, within)
+                results = zip(inner.outvars, node.eqn.outvars, strict=False) if inner is node.bodies[-1] else ()
+                derived.update((id(var), within[id(atom)]) for atom, var in results if id(atom) in within)
+
+
+def _jvp_depth(node: Node) -> int:
+    return sum(source.transformations(level).count("jvp") for level in node.lineage())
+
+
+def _is_tangent_of(head: Node, node: Node) -> bool:
+    """Tells whether `node` applies the slope of `head`, which has the same traceback, to a tangent."""
+    ours, theirs = node.eqn.invars, head.eqn.invars
+    if head.name == "exp":
+        return node.name == "mul" and ours[1] is head.eqn.outvars[0] and ours[0] is not theirs[0]
+    is_bilinear = head.name == "mul" or head.op.kind is Kind.PRODUCT
+    shares_a_factor = any(a is b for a, b in zip(ours, theirs, strict=False))
+    same = node.name == head.name and node.eqn.outvars[0].aval.shape == head.eqn.outvars[0].aval.shape
+    return is_bilinear and same and (shares_a_factor or any(isinstance(a, core.Literal) for a in ours))
 
 
 def _rank(node: Node) -> int:

@@ -25,6 +25,10 @@ from stablenum._report import causes, render
 from stablenum._report.facts import Birthplace, Facts
 from stablenum._report.report import Origin
 
+_STABILIZE = (
+    "With no edit, differentiate sn.stabilize(loss): it gives the true derivative if there is one, "
+    "and a zero slope if not."
+)
 _COMBINATORS = ("chain", "with_extra_args_support")
 _MOST_STEPS = 4
 _UNSTABLE = "unknown: the compiler rounds this operation differently each time it fuses it"
@@ -114,18 +118,7 @@ def describe(replay: Replay, fault: Fault) -> Origin:
         shard=shard,
         cause=cause,
         details=details,
-        hint=" ".join(filter(None, (hint and f"{hint}.", _stabilize_hint(node) if fault.repairable else ""))),
-    )
-
-
-def _stabilize_hint(node: Node | None) -> str:
-    hint = (
-        "With no edit, differentiate sn.stabilize(loss): it gives the true derivative if there is one, "
-        "and a zero slope if not."
-    )
-    depth = sum(source.transformations(level).count("jvp") for level in (node.lineage() if node else ()))
-    return hint + (
-        " If the loss takes a gradient of its own, wrap that inner function too." if depth > 1 else ""
+        hint=" ".join(filter(None, (hint and f"{hint}.", _STABILIZE if fault.repairable else ""))),
     )
 
 
