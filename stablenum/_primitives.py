@@ -217,7 +217,6 @@ _ROWS: dict[str, Op] = {
     "sin cos tan sinpi cospi tanpi atanpi rem": _each(),
     """nextafter igamma igammac igamma_grad_a polygamma zeta regularized_incomplete_beta random_gamma
     random_gamma_grad""": _each(drops_nan=True),
-    "stablenum_scale stablenum_forward_only": _each(drops_nan=True),
     "reduce_sum": _sum(flow="reduce", sums=True),
     "cumsum": _sum(flow="cumulative", sums=True),
     "reduce_window_sum": _sum(flow="window", sums=True),

@@ -108,7 +108,9 @@ class Guard(Generic[P, R]):
         name = getattr(self, "__qualname__", "<none>")
         if "<" not in name and _is_named(self, f"{self.__dict__.get('__module__')}:{name}"):
             return name  # As a decorator, it has taken the name under which its step would be pickled.
-        settings = dataclasses.replace(self._settings, first_step=self._number, max_dumps=self._judge.dumps_left)
+        settings = dataclasses.replace(
+            self._settings, first_step=self._number, max_dumps=self._judge.dumps_left
+        )
         return Guard, (self._user_step, settings)
 
     # The calls that are not yet judged.
@@ -160,9 +162,7 @@ class _CompiledGuard(Guard[..., Any]):
         signature: ahead_of_time.Signature,
         options: Mapping[str, Any],
     ) -> None:
-        super().__init__(
-            compiled, settings, signature.runner(compiled, options, settings)
-        )
+        super().__init__(compiled, settings, signature.runner(compiled, options, settings))
         self._signature = signature
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -63,9 +63,13 @@ class Judge:
         if call.plan and call.has_inputs and foreign_errors.may_be_from_callback(call.plan.step, error):
             if call.plan.is_rewritten:
                 rerun = functools.partial(self._runner.call_on_copies, call)
-                error = foreign_errors.as_equinox_raises_it(self._runner.step.fn, call.plan.step, rerun) or error
+                error = (
+                    foreign_errors.as_equinox_raises_it(self._runner.step.fn, call.plan.step, rerun) or error
+                )
             with undisturbed():
-                foreign_errors.annotate(error, self._search(call, Failure({}, {}, True), "the cause of an error"))
+                foreign_errors.annotate(
+                    error, self._search(call, Failure({}, {}, True), "the cause of an error")
+                )
         raise error
 
     # A call that has failed, unless its infinities are meant.
@@ -75,7 +79,9 @@ class Judge:
         if certain := bool(assertion or call.plan is None or call.plan.is_certain(bad, arrays)):
             call.undo()
         if assertion:
-            report = self._search(call, Failure({}, {}, raised=True), f"the cause of the error at step {call.number}")
+            report = self._search(
+                call, Failure({}, {}, raised=True), f"the cause of the error at step {call.number}"
+            )
         else:
             report = self._explain(call, bad, certain)
         if report.ok and not certain:

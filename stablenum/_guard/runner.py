@@ -170,7 +170,9 @@ class Runner:
         (layout, arrays, _), fn = call.flat, self.step.fn
         if isinstance(fn, jax.stages.Compiled):
             donated = [
-                i for i, x in enumerate(jax.tree.leaves(fn.args_info)) if x.donated and self._settings.keep_inputs
+                i
+                for i, x in enumerate(jax.tree.leaves(fn.args_info))
+                if x.donated and self._settings.keep_inputs
             ]
             given = donation.with_copies(arrays, donated, jax.tree.leaves(fn.input_formats, is_leaf=_is_none))
             call.result = self._call(FlatCall(layout, given, None), None)
@@ -245,7 +247,10 @@ class Runner:
         assert call.plan is not None
         layout, arrays, objects = call.flat
         arguments = call.flat.arguments()
-        again = Call(FlatCall(layout, arrays, objects and nnx.Objects.merge(arguments.graph, arguments.state)), call.plan)
+        again = Call(
+            FlatCall(layout, arrays, objects and nnx.Objects.merge(arguments.graph, arguments.state)),
+            call.plan,
+        )
         self._run(again, call.plan, None)
         return again
 
@@ -261,7 +266,9 @@ class Runner:
     def call_on_copies(self, call: Call) -> Any:
         """Calls the user's own step, even if the plan has a rewritten one."""
         layout, arrays, _ = call.flat
-        return self._call(FlatCall(layout, donation.with_copies(arrays, range(len(arrays)), None), None), None)
+        return self._call(
+            FlatCall(layout, donation.with_copies(arrays, range(len(arrays)), None), None), None
+        )
 
 
 class StepRaised(Exception):

@@ -124,7 +124,11 @@ class Phases:
         """`derived` has the id of each tangent and coefficient, with the number of `jvp`s around its maker."""
         head: Node | None = None  # The first of a run of equations with one traceback.
         # A custom rule that calls its function for the value computes nothing else but the derivative.
-        calling = {self._places[node].anchor for node in body.nodes if node.name in _CUSTOM and self._places[node].in_rule}
+        calling = {
+            self._places[node].anchor
+            for node in body.nodes
+            if node.name in _CUSTOM and self._places[node].in_rule
+        }
         for node in body.nodes:
             place, direction = self._places[node], _direction(node)
             traceback = node.eqn.source_info.traceback
@@ -144,7 +148,9 @@ class Phases:
                 if not node.bodies:
                     is_derived = any(derived.get(id(atom), depth + 1) <= depth for atom in node.eqn.invars)
                     is_derived |= node.name == "add_any" or (follows and _is_tangent_of(head, node))
-                    is_derived |= place.in_rule and place.anchor in calling and node.op.kind is Kind.ELEMENTWISE
+                    is_derived |= (
+                        place.in_rule and place.anchor in calling and node.op.kind is Kind.ELEMENTWISE
+                    )
                     if is_derived and len(node.eqn.outvars) == 1:
                         backward, derived[id(node.eqn.outvars[0])] = True, depth
             else:
@@ -160,7 +166,9 @@ class Phases:
                 pairs = zip(node.operands_of(inner), inner.invars, strict=True)
                 within = {id(var): derived[id(atom)] for atom, var in pairs if id(atom) in derived}
                 self._classify(inner, in_rule or place.in_rule, within)
-                results = zip(inner.outvars, node.eqn.outvars, strict=False) if inner is node.bodies[-1] else ()
+                results = (
+                    zip(inner.outvars, node.eqn.outvars, strict=False) if inner is node.bodies[-1] else ()
+                )
                 derived.update((id(var), within[id(atom)]) for atom, var in results if id(atom) in within)
 
 

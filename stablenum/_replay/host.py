@@ -44,12 +44,15 @@ class Tagged(NamedTuple):
 
     Attributes:
       largest: the largest tag, if that is known.
+      mask: if the value was cast from booleans, those and the steps since. XLA turns a product with such a
+        value into a select, which drops a NaN.
     """
 
     value: Any
     tag: Any = None
     maker: Maker | None = None
     largest: np.uint32 = ~NONE
+    mask: tuple[Any, tuple[rules.Signature, ...]] | None = None
 
 
 def spoilt(aval: Any, tag: np.uint32, maker: Maker | None = None) -> Tagged:
@@ -298,13 +301,16 @@ class HostOperations(SiteEvaluator[Tagged]):
         values, given = [box.value for box in boxes], [box.tag for box in boxes]
         event, avals = Event(node, tuple(box.maker for box in boxes)), [var.aval for var in node.eqn.outvars]
         tagged = any(tag is not None for tag in given)
-        if tagged and (tag := self._spoils_all(node, boxes)):
+        masked = tagged and node.name == "mul" and any(box.mask for box in boxes)
+        if tagged and not masked and (tag := self._spoils_all(node, boxes)):
             serial = self._record(event, values, [spoilt(aval, tag).value for aval in avals])
             self.worst.update(dict.fromkeys(self.sites.results[node].values(), Severity.NAN))
             return [spoilt(aval, tag, (serial, slot)) for slot, aval in enumerate(avals)]
-        outs = self.apply(node, values)
+        outs = self._apply_to_mask(node, boxes) if masked else self.apply(node, values)
         serial, sites = self._record(event, values, outs), self.sites.results[node]
         results = [Tagged(out, None, (serial, slot)) for slot, out in enumerate(outs)]
+        if mask := self._mask(node, boxes):
+            return [results[0]._replace(mask=mask)]
         if node.op.kind is Kind.IDENTITY or keeps_severity(node):
             return [self._like(result, box, node) for result, box in zip(results, boxes, strict=False)]
         if not tagged and not any(self.severity(outs[slot]) for slot in sites):
@@ -317,6 +323,18 @@ class HostOperations(SiteEvaluator[Tagged]):
             if holds_floats(avals[slot]) and avals[slot].size and (tag is not None or slot in sites):
                 results[slot] = self._finish(node, sites.get(slot), site_rule, results[slot], needed, problem)
         return results
+
+    def _mask(self, node: Node, boxes: list[Tagged]) -> tuple[Any, tuple[rules.Signature, ...]] | None:
+        if node.name == "convert_element_type" and node.eqn.invars[0].aval.dtype == np.bool_:
+            return boxes[0].value, (self.replay.signature(node),)
+        if node.name in ("broadcast_in_dim", "reshape") and len(boxes) == 1 and (mask := boxes[0].mask):
+            return mask[0], (*mask[1], self.replay.signature(node))
+        return None
+
+    def _apply_to_mask(self, node: Node, boxes: list[Tagged]) -> list[Any]:
+        position, (mask, steps) = next((i, box.mask) for i, box in enumerate(boxes) if box.mask)
+        static = self.replay.signature(node), position, steps
+        return self.compute(host_kernels.apply_to_mask, static, boxes[1 - position].value, mask)
 
     def _like(self, result: Tagged, operand: Tagged, node: Node) -> Tagged:
         """Gives a result the tags of an operand that it equals."""

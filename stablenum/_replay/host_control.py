@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from stablenum._jaxpr import source
@@ -75,7 +76,10 @@ class HostReplay(HostOperations):
 
     def _select(self, where: Any, new: list[Tagged], old: list[Tagged]) -> list[Tagged]:
         pairs = zip(new, old, strict=True)
-        return [Tagged(*self.compute(host_kernels.select, self.options.coarse, where, a[:2], b[:2])) for a, b in pairs]
+        return [
+            Tagged(*self.compute(host_kernels.select, self.options.coarse, where, a[:2], b[:2]))
+            for a, b in pairs
+        ]
 
     def shard_map(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
         if self.region:
@@ -189,14 +193,26 @@ class HostReplay(HostOperations):
         stacks: _Stacks,
     ) -> tuple[int, list[Tagged]]:
         """Skips the iterations that keep the bad elements of the carry, and those of `ys` if given."""
-        ys = ys or [Tagged(None)] * len(stacks.values)
+        ys, body = ys or [Tagged(None)] * len(stacks.values), loop.node.bodies[-1]
+        avals = [atom.aval for atom in body.outvars]
+        # Arguments of one form each time, so that the loop is compiled once.
         known = Known(
-            [None if y.tag is None else y.value for y in ys],
+            [
+                self._array(y.value if y.tag is not None else None, aval)
+                for y, aval in zip(ys, avals[len(carry) :], strict=True)
+            ],
             np.array([self.worst.get(item, 0) for item in loop.watched], np.int8),
         )
         end = self.kernels.get_loop(skipping.skip, loop, self.region)(
-            [box.value for box in consts],
-            Progress(np.int32(done), [box.value for box in carry], stacks.values),
+            [
+                self._array(box.value, atom.aval)
+                for box, atom in zip(consts, loop.node.eqn.invars, strict=False)
+            ],
+            Progress(
+                np.int32(done),
+                list(map(self._array, (box.value for box in carry), avals)),
+                [y.value for y in stacks.boxes()],
+            ),
             [x.value for x in xs],
             [x.tag for x in xs if x.tag is not None],
             known,
@@ -210,7 +226,23 @@ class HostReplay(HostOperations):
         stacks.write_tags(ys, done, stop)
         if any(box.tag is not None for box in (*carry, *ys)):
             self.skipped_with_faults = True
-        return stop, [
-            box if isinstance(box.tag, Filled) else Tagged(x, box.tag, None, box.largest)
-            for x, box in zip(end.carry, carry, strict=True)
-        ]
+        return stop, list(map(self._with_tags_of, carry, end.carry, avals))
+
+    def _array(self, value: Any, aval: Any) -> Any:
+        """Returns an array of the very type `aval`, with zeros for None."""
+        if value is None:
+            return self.compute(host_kernels.blank_stack, aval)
+        if isinstance(value, jax.Array) and value.weak_type == aval.weak_type:
+            return value
+        return self.compute(host_kernels.as_array, aval.weak_type, value)
+
+    def _with_tags_of(self, old: Tagged, value: Any, aval: Any) -> Tagged:
+        """Keeps the tags of those elements that are still bad."""
+        if old.tag is None or not holds_floats(aval) or not self.severity(value):
+            return Tagged(value)
+        return Tagged(
+            value,
+            self.compute(host_kernels.where_bad, self.options.coarse, value, old.tag),
+            None,
+            old.largest,
+        )

@@ -27,6 +27,16 @@ def apply(signature: rules.Signature, *values: jax.Array) -> list[jax.Array]:
         return bind(signature.eqn, values)
 
 
+def apply_to_mask(
+    static: tuple[rules.Signature, int, tuple[rules.Signature, ...]], other: jax.Array, mask: jax.Array
+) -> list[jax.Array]:
+    """Compiles a product together with the steps that made its factor of booleans."""
+    product, position, steps = static
+    for step in steps:
+        (mask,) = apply(step, mask)
+    return apply(product, *((other, mask) if position else (mask, other)))
+
+
 def constrain(sharding: jax.NamedSharding, value: jax.Array, tag: Tag | None) -> tuple[jax.Array, Tag | None]:
     place = jax.sharding.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint
     value = place(value, jax.NamedSharding(sharding.mesh, sharding.spec))
@@ -142,6 +152,16 @@ def blank_stack(aval: Any) -> jax.Array:
     return skipping.blank_stack(aval)
 
 
+def as_array(weak: bool, value: jax.Array) -> jax.Array:
+    if jnp.issubdtype(value.dtype, jax.dtypes.extended):
+        return value
+    return lax.convert_element_type_p.bind(value, new_dtype=value.dtype, weak_type=weak, sharding=None)
+
+
+def where_bad(coarse: bool, value: jax.Array, tag: Tag) -> Tag | None:
+    return _gathered(coarse, _spread(True, value, tag))
+
+
 def with_tag_rows(static: tuple[Any, bool], stack: Tag | None, tag: Tag, rows: jax.Array) -> Tag:
     """Gives one tag to the rows of a stack from `rows[0]` to `rows[1]`."""
     aval, coarse = static
@@ -154,6 +174,8 @@ def with_tag_rows(static: tuple[Any, bool], stack: Tag | None, tag: Tag, rows: j
 
 
 def same_tags(_: None, a: Tag, b: Tag) -> jax.Array:
+    """An infinity that the user wrote gets a new number in each iteration, which is of no account."""
+    a, b = (jnp.where(tag < tags.FAULT, tag & tags.COMPUTED, tag) for tag in (a, b))
     return ~skipping.on_any_shard(a != b)
 
 

@@ -93,7 +93,7 @@ class SiteRule(NamedTuple):
 def rules_for(node: Node, sites: Sites, phases: Phases) -> tuple[Rule, SiteRule]:
     op, name, constants = node.op, node.name, sites.constants[node]
     tangents = tuple(i for i in phases.tangents(node) if name != "div" or i == 0)
-    absorbs = bool(tangents) and name in ("mul", "div", "stablenum_scale")
+    absorbs = bool(tangents) and name in ("mul", "div")
     rule = Rule(
         Op(op.kind, op.flow, op.extremum),
         None if op.flow == "elementwise" else Signature(node.eqn),

@@ -71,7 +71,9 @@ class Explainer:
             self._compiled[fn, static] = jax.jit(functools.partial(fn, *static), compiler_options=options)
         return self._compiled[fn, static]
 
-    def explain(self, inputs: ReplayInputs, failure: Failure, finds_masked: bool, timer: Clock) -> Explanation:
+    def explain(
+        self, inputs: ReplayInputs, failure: Failure, finds_masked: bool, timer: Clock
+    ) -> Explanation:
         """This raises no `Exception`: what goes wrong in here must not hide the user's failure."""
         return OriginSearch(self, inputs, failure, finds_masked, timer).run()
 
@@ -91,7 +93,9 @@ class OriginSearch:
 
     def run(self) -> Explanation:
         if self.explainer.step.changes_a_ref:
-            self.notes.append("The step changes a `jax.Ref` in place, so it cannot be replayed. Pass arrays instead.")
+            self.notes.append(
+                "The step changes a `jax.Ref` in place, so it cannot be replayed. Pass arrays instead."
+            )
             return self._without_origin()
         try:
             return self._timed(self._search)
@@ -125,7 +129,11 @@ class OriginSearch:
             return self._without_origin()
 
     def _without_origin(self) -> Explanation:
-        return Explanation(Report(outputs=_paths([RAISED] if self.failure.raised else self.failure.bad), notes=tuple(self.notes)))
+        return Explanation(
+            Report(
+                outputs=_paths([RAISED] if self.failure.raised else self.failure.bad), notes=tuple(self.notes)
+            )
+        )
 
     # Three attempts. Each of the later ones is made only if it may do better.
 
@@ -156,9 +164,7 @@ class OriginSearch:
 
     def _from_host(self, finds_masked: bool | None = None) -> HostFindings:
         explainer, finds_masked = self.explainer, self.finds_masked if finds_masked is None else finds_masked
-        findings = HostFindings(
-            explainer.replay, explainer.kernels, self.options, self.inputs, finds_masked
-        )
+        findings = HostFindings(explainer.replay, explainer.kernels, self.options, self.inputs, finds_masked)
         if finds_masked:
             self._for_masked = findings
         return findings
@@ -217,7 +223,10 @@ class OriginSearch:
         self.notes += [*findings.notes, *replay.notes(self.options, taped, bool(origins))]
 
         def report(origins: tuple[Origin, ...], masked: Any = ()) -> Explanation:
-            outputs, notes = _paths([RAISED] if self.failure.raised else failed), tuple(dict.fromkeys(self.notes))
+            outputs, notes = (
+                _paths([RAISED] if self.failure.raised else failed),
+                tuple(dict.fromkeys(self.notes)),
+            )
             return Explanation(Report(outputs=outputs, origins=origins, notes=notes, masked=masked), intended)
 
         if not self.finds_masked:

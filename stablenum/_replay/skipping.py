@@ -54,7 +54,7 @@ class Loop:
 
 
 class Progress(NamedTuple):
-    """How far a loop has come. `ys` holds the stacked results of a `scan`, or None before there are any."""
+    """How far a loop has come. `ys` holds the stacked results of a `scan`."""
 
     done: Any
     carry: list[Any]
@@ -65,7 +65,7 @@ class Known(NamedTuple):
     """What is no news.
 
     Attributes:
-      ys: for each result that a `scan` stacks, a value whose bad elements it may have, or None.
+      ys: for each result that a `scan` stacks, a value whose bad elements it may have.
       severities: for each of `Loop.watched`, the worst so far.
     """
 
@@ -102,14 +102,13 @@ def on_any_shard(flag: ArrayLike, axes: tuple[Any, ...] | None = None) -> jax.Ar
     return largest(jnp.any(flag).astype(jnp.int32), manual_axes() if axes is None else axes) > 0
 
 
-def _differs(x: jax.Array, known: jax.Array | None) -> jax.Array:
-    """Tells whether other elements of `x` are NaN or infinite than those of `known`."""
+def _is_news(x: jax.Array, known: jax.Array, may_heal: bool) -> jax.Array:
+    """Tells whether an element of `x` is bad in another way than that of `known`."""
     if not holds_floats(jax.typeof(x)):
         return jnp.array(False)
-    x = widen(x)
-    if known is None:
-        return ~jnp.isfinite(x).all()
-    return ((jnp.isnan(x) != jnp.isnan(widen(known))) | (jnp.isinf(x) != jnp.isinf(widen(known)))).any()
+    x, known = widen(x), widen(known)
+    differs = (jnp.isnan(x) != jnp.isnan(known)) | (jnp.isinf(x) != jnp.isinf(known))
+    return (differs & ~jnp.isfinite(x) if may_heal else differs).any()
 
 
 def blank_stack(aval: Any) -> jax.Array:
@@ -154,17 +153,16 @@ def skip(
                 outs = [select_lanes(going, new, old) for new, old in zip(outs, now.carry, strict=True)]
         else:
             outs = watchful.run(body, [*consts, *now.carry, *(row(x, index) for x in xs)])
-        changes = [watchful.state, *map(_differs, outs, [*start.carry, *known.ys])]
+        changes = [watchful.state, *(_is_news(x, old, True) for x, old in zip(outs, now.carry, strict=False))]
+        changes += [_is_news(y, old, False) for y, old in zip(outs[carried:], known.ys, strict=True)]
         changes += [jnp.any((row(tag, index) if tag.ndim else tag) != 0) for tag in x_tags]
         news = on_any_shard(functools.reduce(jnp.logical_or, changes))
         carry = [select_lanes(news, old, new) for new, old in zip(outs, now.carry, strict=False)]
         ys = [with_row(stack, y, index) for stack, y in zip(now.ys, outs[carried:], strict=True)]
         return Progress(now.done + jnp.where(news, 0, 1).astype(jnp.int32), carry, ys), news
 
-    avals = [var.aval for var in node.eqn.outvars[carried:]]
-    ys = [blank_stack(aval) if stack is None else stack for stack, aval in zip(start.ys, avals, strict=True)]
     with node.eqn.ctx.manager:
-        return lax.while_loop(goes_on, iterate, (start._replace(ys=ys), jnp.array(False)))[0]
+        return lax.while_loop(goes_on, iterate, (start, jnp.array(False)))[0]
 
 
 def row(x: jax.Array, index: ArrayLike) -> jax.Array:

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from stablenum._jaxpr import source
 from stablenum._jaxpr.evaluate import Evaluator, bind
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._stabilize.names import HAVE_RULES, MESSAGES
@@ -21,18 +20,6 @@ def only_reports(node: Node) -> bool:
     """Tells whether a node returns its operands or nothing, and is there for its effect."""
     silent_callback = node.name == "io_callback" and not node.eqn.outvars
     return silent_callback or node.name in (*MESSAGES, "stablenum_mark")
-
-
-def quiet_branch(node: Node) -> Body | None:
-    """If `node` is Equinox's `error_if`, which a nudge may trip, returns the branch that passes."""
-
-    def raises(body: Body) -> bool:
-        callbacks = [inner for inner in body.nodes if inner.name == "pure_callback"]
-        frames = (frame for inner in callbacks for frame in source.own_frames(inner))
-        return any(source.module_of(frame.file) == "equinox._errors" for frame in frames)
-
-    quiet = [body for body in node.bodies if not raises(body)] if node.name == "cond" else []
-    return quiet[0] if len(quiet) == 1 < len(node.bodies) else None
 
 
 def call_unordered(node: Node, operands: Arrays) -> Arrays:

@@ -11,8 +11,9 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from stablenum import _compat
 from stablenum._finite import widen
-from stablenum._jaxpr import source
+from stablenum._jaxpr.effects import quiet_branch
 from stablenum._jaxpr.evaluate import Evaluator
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._mesh import largest, manual_axes
@@ -37,6 +38,7 @@ class Settings(NamedTuple):
       flatten: whether a slope that is not finite counts as zero.
       rounded: whether half-precision results are rounded, as in the plain run.
       most_trips: where a `while_loop` is cut off, since a nudge may keep it from ending.
+      shared: whether the later readers of a nudged array see the nudge too.
     """
 
     steps: jax.Array
@@ -44,6 +46,7 @@ class Settings(NamedTuple):
     flatten: jax.Array
     rounded: jax.Array
     most_trips: jax.Array
+    shared: jax.Array
 
 
 class Seen(NamedTuple):
@@ -117,11 +120,11 @@ class Rerun(Evaluator):
 
     def equation(self, node: Node, boxes: list[Box]) -> list[Box]:
         # The outermost `stabilize` repairs for all, so those inside it keep their plain results.
-        if node.name == "cond" and REPAIR_SCOPE in source.name_stack(node, "Scope"):
+        if node.name == "cond" and (REPAIR_SCOPE, False) in _compat.name_stack(node.eqn):
             return self.run(node.bodies[0], boxes[1:])
         if node.name == "stablenum_leave":
             return boxes[: len(node.eqn.outvars)]
-        if quiet := effects.quiet_branch(node):
+        if quiet := quiet_branch(node):
             return self.run(quiet, boxes[1:])
         return self._shard(node, boxes) if node.name == "shard_map" else super().equation(node, boxes)
 
@@ -171,7 +174,8 @@ class Rerun(Evaluator):
             value = nudges.into_domain(value, node, self._settings.constant_step)
             operands[i] = Pair(value, still(operands[i])) if moves else value
             if moves:
-                self._nudged[id(boxes[i])] = boxes[i], operands[i]
+                for_others = jnp.where(self._settings.shared, value, nudged(boxes[i]))
+                self._nudged[id(boxes[i])] = boxes[i], Pair(for_others, still(operands[i]))
                 self._record(node, singular)
         return operands
 

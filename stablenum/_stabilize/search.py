@@ -2,6 +2,7 @@
 
 1. The flat run gives every singular slope the value zero. Its results stand where there is no limit.
 2. Two probes nudge the singular operands. If that changes nothing, all of them were dropped.
+   Two more nudge nothing but those operands, to show an overflow that a zero slope would hide.
 3. A sweep shrinks the nudge, and `limits.py` reads the limit from it.
 4. If an element diverges, a sweep of each singular site alone tells which are kinks. A last one leaves
    those flat, and nudges the others.
@@ -29,8 +30,8 @@ from stablenum._stabilize.shards import anywhere, total
 from stablenum._stabilize.sites import Traced
 
 # The runs, in order. The reference has the values of the flat run without its rounding to half precision.
-_FLAT, _NEAR_PROBE, _FAR_PROBE, _REFERENCE, _SWEEP = range(5)
-_NUDGES = np.array([0, 2.0**-4, 2.0**12, 0, *2.0 ** np.arange(30, -61, -2)], np.float32)
+_FLAT, _NEAR_PROBE, _FAR_PROBE, _APART, _APART_AND_CLOSE, _REFERENCE, _SWEEP = range(7)
+_NUDGES = np.array([0, 2.0**-4, 2.0**12, 2.0**-4, 2.0**-10, 0, *2.0 ** np.arange(30, -61, -2)], np.float32)
 _ALL_SITES = -1
 _ENDLESS = np.iinfo(np.int32).max
 
@@ -54,6 +55,7 @@ class _State(NamedTuple):
       results: those of the flat run, and the limits of the sweeps that have ended.
       pending: the elements that need a repair and have no limit yet.
       bounded: those that were finite in a run without zero slopes. The others have truly overflowed.
+      fits: those that were finite with nothing nudged but the singular operands themselves.
       moved: whether a probe has changed anything.
     """
 
@@ -67,6 +69,7 @@ class _State(NamedTuple):
     results: Arrays
     pending: Arrays
     bounded: Arrays
+    fits: Arrays
     tracks: list[limits.Track]
 
 
@@ -78,7 +81,7 @@ def repair(program: Program, args: Sequence[jax.Array], plain: Arrays) -> Arrays
         repaired = _Search(traced, args, lax.stop_gradient(plain)).run()
     else:
         zero, endless = jnp.float32(0), jnp.int32(_ENDLESS)
-        settings = Settings(zero[None], zero, jnp.array(False), jnp.array(True), endless)
+        settings = Settings(zero[None], zero, jnp.array(False), jnp.array(True), endless, jnp.array(True))
         results, sound, _ = Rerun(traced, settings).outcome(args)
         repaired = [jnp.where(ok, x, jnp.nan) for ok, x in zip(sound, results, strict=True)]
     return [
@@ -105,8 +108,10 @@ class _Search:
     def run(self) -> Arrays:
         """Returns the repaired results, and NaN where there is nothing to repair or no way to."""
         state = lax.while_loop(lambda state: ~state.done, self._step, self._start())
-        pairs = zip(state.bounded, state.results, strict=True)
-        return self._packing.unpack([jnp.where(ok, x, jnp.nan) for ok, x in pairs])
+        packs = zip(state.results, state.bounded, state.fits, state.pending, strict=True)
+        return self._packing.unpack(
+            [jnp.where(ok & (fits | ~flat), x, jnp.nan) for x, ok, fits, flat in packs]
+        )
 
     def _start(self) -> _State:
         plain = self._packing.pack(self._plain)
@@ -124,18 +129,21 @@ class _Search:
             results=plain,
             pending=[~jnp.isfinite(x) for x in plain],
             bounded=[jnp.zeros_like(x, bool) for x in plain],
+            fits=[jnp.ones_like(x, bool) for x in plain],
             tracks=[limits.start(x) for x in plain],
         )
 
     def _run(self, state: _State, h: jax.Array) -> tuple[Outcome, Seen]:
         alone = (state.trial != _ALL_SITES) & (state.trial < len(self._numbers))
         nudged = jnp.where(alone, self._numbers == state.trial, state.suspects | (state.trial == _ALL_SITES))
+        apart = (state.run == _APART) | (state.run == _APART_AND_CLOSE)
         settings = Settings(
             steps=jnp.where(nudged, h, 0),
-            constant_step=jnp.where(state.run == _NEAR_PROBE, h, 0),
+            constant_step=jnp.where((state.run == _NEAR_PROBE) | apart, h, 0),
             flatten=(h == 0) | (state.trial != _ALL_SITES),
             rounded=state.run < _REFERENCE,
             most_trips=state.most_trips,
+            shared=~apart,
         )
         rerun = Rerun(self._traced, settings)
         results, sound, values = rerun.outcome(self._args)
@@ -158,8 +166,12 @@ class _Search:
         moved = state.moved | (~is_flat & (_any(changed) | (distance != 0)))
         suspects = jnp.where(is_near, anywhere(seen.singular > 0), state.suspects)
         trips = total(seen.trips)
+        fits = [
+            jnp.where(run == _APART, jnp.isfinite(x), ok | ((run == _APART_AND_CLOSE) & jnp.isfinite(x)))
+            for ok, x in zip(state.fits, terms, strict=True)
+        ]
         return state._replace(
-            run=jnp.where((run == _FAR_PROBE) & (not self._traced.has_halves()), _SWEEP, run + 1),
+            run=jnp.where((run == _APART_AND_CLOSE) & (not self._traced.has_halves()), _SWEEP, run + 1),
             done=~_any(pending) | ~suspects.any() | ((run == _FAR_PROBE) & ~moved),
             suspects=suspects,
             most_trips=jnp.where(is_flat, 4 * trips + 16, state.most_trips),
@@ -167,6 +179,7 @@ class _Search:
             values=_start_values(_select(h == 0, values, state.values.reference)),
             results=results,
             pending=pending,
+            fits=fits,
             bounded=[ok | (is_near & jnp.isfinite(x)) for ok, x in zip(state.bounded, terms, strict=True)],
         )
 

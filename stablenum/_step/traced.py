@@ -118,8 +118,11 @@ class TracedStep:
     def has_side_effects(self) -> bool:
         """Whether a second run could be noticed. A callback that is called pure may not be."""
         prints = any(node.op.kind is Kind.EFFECT and node.name != "check" for node in self.nodes)
-        return prints or self.changes_a_ref or self.holds("pure_callback", "buffer_callback") or any(
-            node.eqn.params.get("has_side_effect") for node in self.nodes
+        return (
+            prints
+            or self.changes_a_ref
+            or self.holds("pure_callback", "buffer_callback")
+            or any(node.eqn.params.get("has_side_effect") for node in self.nodes)
         )
 
     @functools.cached_property

@@ -47,15 +47,69 @@ REPLACEMENTS = {
     "safe_var": ("var", lambda x: jnp.var(x, ddof=2), ZERO, lambda x: sn.safe_var(x, ddof=2), 0),
     "safe_std": ("std", lambda x: jnp.std(x, ddof=2), ZERO, lambda x: sn.safe_std(x, ddof=2), 0),
     "safe_mean": ("0/0", lambda x: jnp.average(x, weights=x), ZERO, lambda x: sn.safe_mean(x, weights=x), 0),
-    "safe_cosine_similarity": ("0/0", lambda x: optax.cosine_similarity(x, x), ZERO, lambda x: sn.safe_cosine_similarity(x, x), 0),
-    "safe_xlogy": ("log of 0", lambda x: jax.scipy.special.xlogy(1.0, x), ZERO, lambda x: sn.safe_xlogy(1.0, x), FLOOR),
-    "safe_softmax": ("every entry", lambda x: jax.nn.softmax(x + MASKED), ZERO, lambda x: sn.safe_softmax(x + MASKED), 0),
-    "safe_log_softmax": ("every entry", lambda x: jax.nn.log_softmax(x + MASKED), ZERO, lambda x: sn.safe_log_softmax(x + MASKED), LOWEST),
-    "safe_logsumexp": ("every entry", lambda x: jax.nn.logsumexp(x + MASKED), ZERO, lambda x: sn.safe_logsumexp(x + MASKED), LOWEST),
-    "safe_logaddexp": ("every entry", jax.grad(lambda x: jnp.logaddexp(*(x + MASKED))), ZERO, lambda x: sn.safe_logaddexp(*(x + MASKED)), LOWEST),
-    "safe_cast": ("in a cast", lambda x: x.astype("float16"), ZERO + 7e4, lambda x: sn.safe_cast(x, "float16"), 65504),
-    "safe_segment_max": ("empty segment", lambda x: 2 * jax.ops.segment_max(x, IDS, 2), ZERO + 1, lambda x: sn.safe_segment_max(x, IDS, 2), 0),
-    "safe_segment_min": ("empty segment", lambda x: 2 * jax.ops.segment_min(x, IDS, 2), ZERO + 1, lambda x: sn.safe_segment_min(x, IDS, 2), 0),
+    "safe_cosine_similarity": (
+        "0/0",
+        lambda x: optax.cosine_similarity(x, x),
+        ZERO,
+        lambda x: sn.safe_cosine_similarity(x, x),
+        0,
+    ),
+    "safe_xlogy": (
+        "log of 0",
+        lambda x: jax.scipy.special.xlogy(1.0, x),
+        ZERO,
+        lambda x: sn.safe_xlogy(1.0, x),
+        FLOOR,
+    ),
+    "safe_softmax": (
+        "every entry",
+        lambda x: jax.nn.softmax(x + MASKED),
+        ZERO,
+        lambda x: sn.safe_softmax(x + MASKED),
+        0,
+    ),
+    "safe_log_softmax": (
+        "every entry",
+        lambda x: jax.nn.log_softmax(x + MASKED),
+        ZERO,
+        lambda x: sn.safe_log_softmax(x + MASKED),
+        LOWEST,
+    ),
+    "safe_logsumexp": (
+        "every entry",
+        lambda x: jax.nn.logsumexp(x + MASKED),
+        ZERO,
+        lambda x: sn.safe_logsumexp(x + MASKED),
+        LOWEST,
+    ),
+    "safe_logaddexp": (
+        "every entry",
+        jax.grad(lambda x: jnp.logaddexp(*(x + MASKED))),
+        ZERO,
+        lambda x: sn.safe_logaddexp(*(x + MASKED)),
+        LOWEST,
+    ),
+    "safe_cast": (
+        "in a cast",
+        lambda x: x.astype("float16"),
+        ZERO + 7e4,
+        lambda x: sn.safe_cast(x, "float16"),
+        65504,
+    ),
+    "safe_segment_max": (
+        "empty segment",
+        lambda x: 2 * jax.ops.segment_max(x, IDS, 2),
+        ZERO + 1,
+        lambda x: sn.safe_segment_max(x, IDS, 2),
+        0,
+    ),
+    "safe_segment_min": (
+        "empty segment",
+        lambda x: 2 * jax.ops.segment_min(x, IDS, 2),
+        ZERO + 1,
+        lambda x: sn.safe_segment_min(x, IDS, 2),
+        0,
+    ),
     "safe_segment_mean": ("0/0", _segment_mean, ZERO, lambda x: sn.safe_segment_mean(x + 1, IDS, 2), 0),
 }
 # These are for a slope that does not exist.
@@ -72,9 +126,13 @@ SLOPES = {
 def test_a_replacement_gives_what_its_hint_says(name):
     cause, plain, x, rewritten, true = REPLACEMENTS[name]
     origin = origin_of(plain, x)
-    said = re.search(rf"sn\.{name} gives (?:its first argument times )?(the dtype's lowest|[-\d.e]+\d|\d)", origin.hint)
+    said = re.search(
+        rf"sn\.{name} gives (?:its first argument times )?(the dtype's lowest|[-\d.e]+\d|\d)", origin.hint
+    )
     assert cause in origin.cause and said, origin.hint
-    assert_close([LOWEST if "lowest" in said[1] else float(said[1]), jnp.ravel(rewritten(x))[0]], [true] * 2, 1e-3)
+    assert_close(
+        [LOWEST if "lowest" in said[1] else float(said[1]), jnp.ravel(rewritten(x))[0]], [true] * 2, 1e-3
+    )
 
 
 @pytest.mark.parametrize("name", SLOPES)
@@ -113,7 +171,9 @@ def test_a_difference_of_large_numbers_is_rounding_where_a_small_one_is_not():
 
     assert "safe_sqrt" in origin_of(spread, 1e8, 1e8 + 8).hint
     origin = origin_of(spread, 1.0, 9.0)
-    assert "safe_sqrt" not in origin.hint and origin.details["Source"].startswith("the operand is `sub` of 1 and 9")
+    assert "safe_sqrt" not in origin.hint and origin.details["Source"].startswith(
+        "the operand is `sub` of 1 and 9"
+    )
 
 
 def _weighted(batch):
@@ -176,12 +236,18 @@ def test_masks_that_are_added():
 def test_a_nan_reduction_with_nothing_left():
     x = jnp.array([[1.0, jnp.nan, 4.0], [jnp.nan] * 3])
     origin = origin_of(lambda x: jnp.nanmean(x, 1), x)
-    assert origin.cause.startswith("nanmean of a slice") and "sn.safe_mean with where=~jnp.isnan(x) gives 0" in origin.hint
+    assert (
+        origin.cause.startswith("nanmean of a slice")
+        and "sn.safe_mean with where=~jnp.isnan(x) gives 0" in origin.hint
+    )
     assert sn.safe_mean(x, 1, where=~jnp.isnan(x)).tolist() == [2.5, 0]
 
 
 def test_a_negative_base_is_not_at_zero():
-    assert origin_of(jax.grad(lambda p: jnp.power(-2.0, p)), 2.0).cause == "derivative of a power at a negative base"
+    assert (
+        origin_of(jax.grad(lambda p: jnp.power(-2.0, p)), 2.0).cause
+        == "derivative of a power at a negative base"
+    )
 
 
 @pytest.mark.parametrize("kind", ["custom_jvp", "custom_vjp"])
@@ -201,13 +267,19 @@ def test_a_rule_of_the_users_own(kind, differentiate):
 
 
 def test_what_only_a_tangent_needs_is_backward():
-    origin = origin_of(lambda x, t: jax.jvp(lambda x: jnp.sum(x @ x), (x,), (t,)), jnp.full((2, 2), 1e10), jnp.full((2, 2), 1e30))
+    origin = origin_of(
+        lambda x, t: jax.jvp(lambda x: jnp.sum(x @ x), (x,), (t,)),
+        jnp.full((2, 2), 1e10),
+        jnp.full((2, 2), 1e30),
+    )
     assert (origin.cause, origin.phase) == ("float32 overflow", "backward")
 
 
 def test_an_overflow_under_loss_scaling():
     def step(w, scale):
-        scale, fits, _, grad = scale.value_and_grad(lambda w: (3 * w.astype("float16")).astype("float32").sum())(w)
+        scale, fits, _, grad = scale.value_and_grad(
+            lambda w: (3 * w.astype("float16")).astype("float32").sum()
+        )(w)
         return jnp.where(fits, w - grad, w), scale, {"norm": jnp.linalg.norm(grad)}
 
     assert "ignore=" in origin_of(step, ZERO, DynamicScale()).hint
@@ -268,7 +340,9 @@ def test_a_factorization_says_what_is_wrong_with_the_matrix(f, cause):
 
 @pytest.mark.parametrize(("label", "advice"), [(7, "enlarge the table"), (-100, "replace it with 0")])
 def test_an_index_out_of_range_is_shown_as_it_was_given(label, advice):
-    origin = origin_of(lambda table, ids: jnp.take(table, ids, axis=0), jnp.ones((3, 2)), jnp.array([1, label]))
+    origin = origin_of(
+        lambda table, ids: jnp.take(table, ids, axis=0), jnp.ones((3, 2)), jnp.array([1, label])
+    )
     assert "out of range" in origin.cause and advice in origin.hint
     assert origin.operands == tuple(sorted([1, label]))
 

@@ -34,7 +34,11 @@ def release():
 def test_a_budget_ends_a_search_that_hangs(release, monkeypatch):
     monkeypatch.setattr(HostOperations, "go", lambda self: release.wait())
     error = failure(root, BAD, budget=0.05)
-    assert (error.report.outputs, error.report.origin, error.inputs[0][0].tolist()) == (("out",), None, [1, -4])
+    assert (error.report.outputs, error.report.origin, error.inputs[0][0].tolist()) == (
+        ("out",),
+        None,
+        [1, -4],
+    )
     assert "budget of 0.05 s" in error.report.notes[0]
 
 

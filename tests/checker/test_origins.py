@@ -149,7 +149,7 @@ def test_a_fault_that_only_fusion_makes():
         assert (report.origin.primitive, report.notes) == ("sqrt", ())
 
 
-def test_a_fault_that_fusion_removes_is_not_blamed():
+def test_a_fault_that_fusion_removes_is_not_blamed(driver):
     def f(x, mask):
         dropped = jnp.log(x) * mask  # XLA makes this a select.
         return dropped + jnp.sqrt(x + 2)
