@@ -10,11 +10,10 @@ import re
 
 import jax
 
-from benchmarks import failing, healthy
+from benchmarks import failing, healthy, memory
 
 SECTIONS = {
-    section.__name__: section
-    for section in (healthy.steps, healthy.functions, healthy.host, failing.failures)
+    section.__name__: section for section in (healthy.steps, healthy.host, failing.failures, memory.memory)
 }
 PAGE = pathlib.Path(__file__).parent.parent / "docs" / "performance.md"
 

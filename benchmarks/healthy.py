@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import gc
 import statistics
-import time
 import tracemalloc
 from collections.abc import Callable
 from typing import Any
@@ -53,6 +52,11 @@ def _debug_nans(step: Step) -> Step:
 TOOLS: dict[str, tuple[Any, Any, dict[str, Any]]] = {
     "`guard`": (jax.jit, lambda step: sn.guard(jax.jit(step)), {}),
     "`guard`, donating step": (donating, lambda step: sn.guard(donating(step)), {}),
+    "the same with `keep_inputs=False`": (
+        donating,
+        lambda step: sn.guard(donating(step), keep_inputs=False),
+        {},
+    ),
     "`guard(lag=2)`": (jax.jit, lambda step: sn.guard(jax.jit(step), lag=2), {}),
     "`jit(checked(step))`, thrown each step": (jax.jit, lambda step: _raising(sn.checked(step)), {}),
     "`skip_nonfinite`": (donating, donating, {"optimizer": sn.skip_nonfinite}),
@@ -93,71 +97,19 @@ def steps() -> Table:
     return [["", *INPUTS], ["the bare step", *times], *rows]
 
 
-def functions() -> Table:
-    """Value and gradient on a million float32 elements, as a ratio to the plain function"""
-    x, y = jax.random.uniform(jax.random.key(0), (2, 1000, 1000), minval=0.5, maxval=2)
-
-    def with_gradient(f: Step) -> timing.Loop:
-        def run(cotangent: Any, *xs: Any) -> Any:
-            out, pull_back = jax.vjp(f, *xs)
-            return out, pull_back(cotangent)
-
-        return timing.repeat(jax.jit(run), f(x, y), x, y)
-
-    pairs = {
-        "`safe_sqrt`, against `jnp.sqrt`": (lambda x, _: jnp.sqrt(x), lambda x, _: sn.safe_sqrt(x)),
-        "`safe_divide`, against `jnp.divide`": (jnp.divide, sn.safe_divide),
-        "`safe_norm`, against `optax.safe_norm`": (
-            lambda x, _: optax.safe_norm(x, 0.0),
-            lambda x, _: sn.safe_norm(x),
-        ),
-        "the same along rows": (
-            lambda x, _: optax.safe_norm(x, 0.0, axis=1),
-            lambda x, _: sn.safe_norm(x, axis=1),
-        ),
-    }
-    return [
-        ["", "ratio"],
-        *([label, f"{timing.ratio(*map(with_gradient, pair)):.2f}"] for label, pair in pairs.items()),
-    ]
-
-
-def _around_executable() -> tuple[float, float]:
-    """Returns the seconds that `guard` spends outside its executable, and those of a pytree round trip.
-
-    The executable takes several times as long, so a difference of whole calls would be noise.
-    """
+def _host_seconds() -> tuple[float, float]:
+    """Returns the seconds per call of a step that does little but has 1,000 leaves, bare and guarded."""
     tree = {f"layer_{i}": {"kernel": jnp.ones(4), "bias": jnp.ones(4)} for i in range(500)}
-    guarded = sn.guard(jax.jit(lambda tree: jax.tree.map(jnp.sin, tree)))
-    executable, inside = guarded._runner.compiled, []
-
-    def timed(*args: Any) -> Any:
-        start = time.perf_counter()
-        _, flag, *_ = results = executable(*args)
-        flag.block_until_ready()
-        inside.append(time.perf_counter() - start)
-        return results
-
-    def round_trip() -> Any:
-        leaves, treedef = jax.tree.flatten(tree)
-        return treedef.unflatten(timed(layout, frozenset(), [], *leaves)[2])
-
-    def outside(call: Callable[[], Any]) -> float:
-        start = time.perf_counter()
-        _kept = call()  # Freeing the results is the caller's cost.
-        return time.perf_counter() - start - inside.pop()
-
-    guarded._runner.compiled = timed
-    layout, *_ = guarded._runner.planner.flatten((tree,), {})
-    ours, floor = zip(
-        *((outside(lambda: guarded(tree)), outside(round_trip)) for _ in range(1000)), strict=True
+    bare = jax.jit(lambda tree: jax.tree.map(jnp.sin, tree))
+    bares, guardeds = zip(
+        *timing.turns(timing.repeat(bare, tree), timing.repeat(sn.guard(bare), tree)), strict=True
     )
-    return statistics.median(ours), statistics.median(floor)
+    return statistics.median(bares), statistics.median(guardeds)
 
 
 def host() -> Table:
     """The host's share"""
-    ours, floor = _around_executable()
+    bare, guarded = _host_seconds()
     loop = timing.repeat(sn.guard(jax.jit(jnp.sin), lag=2), jnp.ones(4))
     loop(100)
     tracemalloc.start()
@@ -168,11 +120,7 @@ def host() -> Table:
     tracemalloc.stop()
     return [
         ["", "measured"],
-        ["`guard`'s time outside its executable, on a call with 1,000 leaves", f"{1e3 * ours:.2f} ms"],
-        [
-            "the same, less the flattening and unflattening that `jax.jit` does too",
-            f"{1e3 * (ours - floor):.2f} ms",
-        ],
+        ["a call with 1,000 tiny leaves, bare and guarded", f"{1e3 * bare:.1f} ms, {1e3 * guarded:.1f} ms"],
         [
             "growth over 100,000 guarded calls",
             f"{grown / 1024:.0f} KiB, {len(jax.live_arrays()) - arrays:+} arrays",

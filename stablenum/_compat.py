@@ -125,7 +125,7 @@ def is_jit(step: object) -> bool:
 def static_arguments(step: object) -> tuple[Sequence[int], Sequence[str]]:
     """Returns the `static_argnums` and `static_argnames` of a `jax.jit` or an `nnx.jit`."""
     jitted: Any = getattr(step, "jitted_fn", step)
-    state = jitted.__getstate__() if isinstance(jitted, _JITTED) else {}
+    state: Any = jitted.__getstate__() if isinstance(jitted, _JITTED) else {}
     return state.get("static_argnums", ()), state.get("static_argnames", ())
 
 

@@ -61,7 +61,8 @@ def on_device(x: jax.Array) -> jax.Array:
 
 
 def is_in_host_memory(x: jax.Array) -> bool:
-    return x.is_fully_addressable and next(iter(x.sharding.device_set)).platform == "cpu"
+    device: Any = next(iter(x.sharding.device_set))
+    return x.is_fully_addressable and device.platform == "cpu"
 
 
 def is_on_one_cpu(x: jax.Array) -> bool:

@@ -126,7 +126,8 @@ def _unit(name: str, safe: str | None) -> Domain:
 _ROWS: dict[str, Op] = {
     """copy name stop_gradient pvary preduced optimization_barrier layout_constraint relayout stage device_put
     sharding_constraint reshard with_memory_space_constraint xla_metadata_value reduced_vary_cast
-    reduced_vary_cast_p vary_unreduced_cast vary_unreduced_cast_p stablenum_mark stablenum_all_lanes""": _identity(),
+    reduced_vary_cast_p vary_unreduced_cast vary_unreduced_cast_p""": _identity(),
+    "stablenum_mark stablenum_all_lanes": _identity(),
     "nonbatchable nondifferentiable nondifferentiable_backward": _identity(),  # Equinox's.
     """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice pad reshape rev select_n slice split
     squeeze stack tile transpose unstack scatter""": _move(),
@@ -254,17 +255,18 @@ _ROWS: dict[str, Op] = {
     "debug_print debug_callback io_callback check inspect_sharding dce_sink": Op(Kind.EFFECT),
     # Foreign code.
     """pure_callback buffer_callback ffi_call pallas_call call_exported cudnn_fusion scaled_matmul
-    scaled_matmul_wrapper dot_product_attention_fwd dot_product_attention_fwd_wrapper dot_product_attention_bwd
-    dot_product_attention_bwd_wrapper dot_product_attention_fp8_fwd dot_product_attention_fp8_fwd_wrapper
-    dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper""": Op(Kind.OPAQUE),
+    scaled_matmul_wrapper dot_product_attention_fwd dot_product_attention_fwd_wrapper
+    dot_product_attention_bwd dot_product_attention_bwd_wrapper dot_product_attention_fp8_fwd
+    dot_product_attention_fp8_fwd_wrapper dot_product_attention_fp8_bwd
+    dot_product_attention_fp8_bwd_wrapper""": Op(Kind.OPAQUE),
     # Mutable arrays.
     """new_ref empty_ref free_ref freeze get swap addupdate accum_grad_in_ref run_state core_map create_linear
     pin unpin broadcast_to""": Op(Kind.OPAQUE),
     # Collectives that are asynchronous or that leave a sum unfinished.
-    """all_gather_start all_gather_done all_gather_reduced_start all_to_all_start all_to_all_done ppermute_start
-    ppermute_done psum_start psum_done psum_invariant_start reduce_scatter_start reduce_scatter_done
-    pbroadcast_start pbroadcast_done pbroadcast_dynamic psend precv pmax_scatter pmin_scatter unreduced_psum
-    unreduced_psum_start unreduced_pmax unreduced_pmin unreduced_reduce_scatter
+    """all_gather_start all_gather_done all_gather_reduced_start all_to_all_start all_to_all_done
+    ppermute_start ppermute_done psum_start psum_done psum_invariant_start reduce_scatter_start
+    reduce_scatter_done pbroadcast_start pbroadcast_done pbroadcast_dynamic psend precv pmax_scatter
+    pmin_scatter unreduced_psum unreduced_psum_start unreduced_pmax unreduced_pmin unreduced_reduce_scatter
     unreduced_reduce_scatter_start""": Op(Kind.OPAQUE),
     # What `pmap` does on several hosts.
     "host_local_array_to_global_array global_array_to_host_local_array": Op(Kind.OPAQUE),

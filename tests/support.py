@@ -38,7 +38,7 @@ def blamed(step, *args):
 
 @contextlib.contextmanager
 def compilations():
-    """Lists the programs that are lowered meanwhile, each of which is then compiled or read from the cache."""
+    """Lists the programs that are lowered meanwhile, to be compiled or read from the cache."""
     seen = []
 
     def listen(event, _, **details):

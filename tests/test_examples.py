@@ -1,7 +1,10 @@
 import numpy as np
+import pytest
 
 from examples import corrupt_batches, digits, last_batch, relative_error, sequence_batch_norm, zero_weights
 from tests.support import ROOT, all_finite, assert_close
+
+pytestmark = pytest.mark.slow
 
 
 def test_every_example_that_needs_no_download_is_run_here():
@@ -12,7 +15,7 @@ def test_every_example_that_needs_no_download_is_run_here():
 def test_digits(capsys):
     assert digits.main() >= 0.95
     printed = capsys.readouterr().out
-    assert "return (images - mean) / spread" in printed and "Fix: use sn.safe_divide" in printed
+    assert "return (images - mean) / spread" in printed and "sn.safe_divide gives 0 here" in printed
 
 
 def test_sequence_batch_norm():

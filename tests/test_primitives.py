@@ -18,11 +18,11 @@ from tests.support import blamed, finish, start_python
 # These never have a float among their operands and results, or never outlive tracing.
 NO_FLOATS = """
 after_all axis_index clz create_token dim_as_value dimension_size from_edtype iota_2x32_shape
-lu_pivots_to_permutation mulhi philox2x32 philox4x32 platform_index population_count pxor random_bits random_clone
-random_fold_in random_seed random_split random_unwrap random_wrap raw_bits reduce_xor rng_bit_generator
-shape_assertion shift_left shift_right_arithmetic shift_right_logical threefry2x32 threefry4x32 to_edtype xor
-box_get box_set new_box log_extend log_read new_log call_hi_primitive call_hi_primitive_linearized
-custom_jvp_call_jaxpr custom_lin
+lu_pivots_to_permutation mulhi philox2x32 philox4x32 platform_index population_count pxor random_bits
+random_clone random_fold_in random_seed random_split random_unwrap random_wrap raw_bits reduce_xor
+rng_bit_generator shape_assertion shift_left shift_right_arithmetic shift_right_logical threefry2x32
+threefry4x32 to_edtype xor box_get box_set new_box log_extend log_read new_log call_hi_primitive
+call_hi_primitive_linearized custom_jvp_call_jaxpr custom_lin
 """
 LIBRARIES = "numpy scipy.special scipy.linalg lax.linalg nn random ffi export experimental.checkify"
 

@@ -192,7 +192,7 @@ def _failures(checks: Sequence[Check], outs: list[jax.Array], alarms: jax.Array)
 
 
 def _locate(replay: Replay, ok: jax.Array, inputs: ReplayInputs) -> Located:
-    """After a failure, three runs of one program: for what `stabilize` would leave, the site and its element."""
+    """After a failure, three runs: for what `stabilize` would leave, for the site, and for its element."""
     follow = jax.jit(functools.partial(compiled.follow, replay, Options(), False))
 
     def query(*args: Any, **kwargs: Any) -> Query:

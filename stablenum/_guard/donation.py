@@ -1,4 +1,4 @@
-"""Keeps a call's inputs although the step donates them: it gets copies, and they go once the call has passed."""
+"""Keeps the inputs of a step that donates them: it gets copies, and the originals go once it has passed."""
 
 from __future__ import annotations
 

@@ -116,7 +116,7 @@ class Guard(Generic[P, R]):
     # The calls that are not yet judged.
 
     def _outlast_the_caller(self, call: Call) -> None:
-        """Copies the inputs that the caller may refill, or donate to another function, before they are judged."""
+        """Copies the inputs that the caller may refill or donate elsewhere before they are judged."""
         arrays = [x.copy() if type(x) is np.ndarray else x for x in call.flat.arrays]
         if self._settings.keep_inputs:
             self._exposed.update(i for i, x in enumerate(self._latest_inputs) if donation.is_gone(x))
@@ -185,7 +185,7 @@ def _is_named(x: object, name: str) -> bool:
 
 def _is_ready(call: Call) -> bool:
     # Processes must fail at the same call, since the replay needs them all. Readiness differs among them.
-    return not isinstance(call.sums, jax.Array) or (jax.process_count() == 1 and call.sums.is_ready())
+    return not isinstance(call.sums, jax.Array) or (jax.process_count() == 1 and call.sums.is_ready())  # type: ignore[attr-defined]
 
 
 def _warn_of_lost_failures(pending: collections.deque[Call]) -> None:
@@ -194,7 +194,10 @@ def _warn_of_lost_failures(pending: collections.deque[Call]) -> None:
         suspect = np.isnan(sums).any() or (call.plan and np.isinf(sums[list(call.plan.strict)]).any())
         if suspect or (call.seen and (np.asarray(call.seen.alarms) > 1).any()):
             warnings.warn(
-                f"Step {call.number} looks non-finite and was never reported. Call .flush() after the last step.",
+                (
+                    f"Step {call.number} looks non-finite and was never reported. "
+                    "Call .flush() after the last step."
+                ),
                 stacklevel=1,
             )
             return

@@ -1,4 +1,4 @@
-"""From a call that has been dispatched to its error: what is saved, run again and searched, and in which order."""
+"""From a dispatched call to its error: what is saved, run again and searched, and in which order."""
 
 from __future__ import annotations
 
@@ -129,10 +129,14 @@ class Judge:
             plan.intend(intended)
             return report
         if self._settings.keep_inputs:
-            note = "Another function has donated this call's inputs, so no origin can be named. Run it with lag=0."
+            note = (
+                "Another function has donated this call's inputs, so no origin "
+                "can be named. Run it with lag=0."
+            )
         else:
             note = (
-                "The step has donated its inputs, so no origin can be named. Run it again from a checkpoint with "
+                "The step has donated its inputs, so no origin can be named. Run "
+                "it again from a checkpoint with "
                 "keep_inputs=True, or give that call's inputs to sn.diagnose."
             )
         if not (failure.raised or call.plan.is_certain(failure.bad, None)):
@@ -198,6 +202,7 @@ def _spelt(index: tuple[slice, ...], shape: tuple[int, ...]) -> str:
 
 def _not_recurring(holders: str) -> str:
     return (
-        "The fault did not recur when the step ran again on the same inputs, which points to nondeterminism or "
+        "The fault did not recur when the step ran again on the same inputs, "
+        "which points to nondeterminism or "
         f"to the hardware. {holders or 'No shard of this process held it'}."
     )

@@ -1,4 +1,4 @@
-"""Runs a step as it is, and brings out what its own executable cannot: marks, tapes and computed infinities."""
+"""Runs a step, and brings out what its own executable cannot: marks, tapes and computed infinities."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Seen(NamedTuple):
 
 
 class Twinned(NamedTuple):
-    """A value, and where that differs, the same with the largest finite number for each infinity that is meant."""
+    """A value, and its twin, which has the largest finite number for each infinity that is meant."""
 
     value: Any
     twin: Any = None

@@ -102,7 +102,7 @@ class Plan:
         return {check: worst for check, worst in bad.items() if check not in copies}
 
     def is_certain(self, bad: Mapping[Check, Severity], arrays: Sequence[Any] | None) -> bool:
-        """Tells whether this is a failure, whatever the replay may find. `arrays` are the inputs, if they live."""
+        """Tells whether this is a failure, whatever a replay finds. `arrays` are the inputs, if alive."""
 
         def may_be_meant(check: Check) -> bool:
             sources = self.copies.sources(check)

@@ -84,7 +84,7 @@ class Runner:
         def find_plan(layout: Layout, *arrays: Any) -> tuple[Plan, jax.Array]:
             return Plan(step.trace(layout, arrays), step.watch(layout)), jnp.zeros((), bool)
 
-        self._find_plan = jax.jit(find_plan, static_argnums=0)
+        self._find_plan: Any = jax.jit(find_plan, static_argnums=0)
 
     def clear_cache(self) -> None:
         self._find_plan.clear_cache()
@@ -227,7 +227,7 @@ class Runner:
         return call.plan.excuse_copies(bad) if call.plan and bad else bad
 
     def _output_severities(self, call: Call, sums: np.ndarray) -> dict[Check, Severity]:
-        found = {call.checks[i]: Severity.NAN for i in np.flatnonzero(np.isnan(sums))}
+        found = {call.checks[i]: Severity.NAN for i in np.flatnonzero(np.isnan(sums)).tolist()}
         lenient = {*call.followed, *(call.plan.excused if call.plan else ())}
         suspects = [
             i
@@ -255,7 +255,7 @@ class Runner:
         return again
 
     def plan_in_use(self, call: Call) -> Plan:
-        """Returns the plan of the trace that JAX ran, which is a newer one if the user has cleared its cache."""
+        """Returns the plan of the trace that ran, which is a newer one if its cache has been cleared."""
         plan = call.plan
         assert plan is not None
         if self.pinned or (step := self.step.trace_in_use(call.flat, plan.step)) is plan.step:

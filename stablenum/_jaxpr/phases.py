@@ -142,7 +142,7 @@ class Phases:
                 backward = identity not in self._forward
             elif direction == "differentiated":
                 follows = head is not node
-                # `jax.numpy` wraps a function with a domain one to one, so what follows it is its derivative.
+                # `jax.numpy` wraps a function with a domain one to one, so what follows is its derivative.
                 backward = place.in_builtin_rule or (follows and head.op.domain is not None)
                 backward |= node not in self._needed and (follows or in_rule or place.in_rule)
                 if not node.bodies:

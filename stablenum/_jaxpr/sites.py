@@ -93,7 +93,7 @@ class Sites:
         self._number(body, [None] * len(body.invars))
 
     def argument(self, body: Body, i: int) -> Site:
-        """Returns the site of an argument. One that holds no floats has no number, as no fault is born there."""
+        """Returns the site of an argument. One with no floats has no number, as no fault is born there."""
         return self.arguments.get(i) or Site(-1, "argument", None, i, body.invars[i].aval, ())
 
     def _add(self, kind: SiteKind, node: Node | None, slot: int, aval: Any) -> Site:
@@ -189,7 +189,7 @@ def _fits(aval: Any) -> bool:
 
 
 def _constant(value: Any, role: str, place: Body | Node | None, var: Any) -> _Constant | None:
-    """Classifies a literal or a closed-over array. `place` is its reader, or the body in which `var` has one."""
+    """Classifies a literal or a closed-over array. `place` is its reader, or the body that holds `var`."""
     if not holds_floats(jax.typeof(value)):
         return None
     data = None

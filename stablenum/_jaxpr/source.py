@@ -91,7 +91,7 @@ def is_in_users_rule(node: Node | None) -> bool:
 
 
 def is_inside_jax_function(node: Node) -> bool:
-    """Tells whether a function of JAX made the node as one step of several, rather than as all that it does."""
+    """Tells whether a function of JAX made the node as one step of several, and not as all that it does."""
     modules = (module_of(frame.file) or "" for frame in reversed(stack(node)))
     return not all(map(_compat.is_elementary, itertools.takewhile(lambda m: m.startswith("jax."), modules)))
 

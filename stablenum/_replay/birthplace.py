@@ -135,7 +135,9 @@ class Trail:
         assert isinstance(event.cause, Node)
         maker, atom = event.makers[operand], event.cause.eqn.invars[operand]
         if isinstance(atom, core.Literal):
-            return Birthplace("constant", "", atom.aval.dtype, at(self._replay, event.cause), way=way)
+            return Birthplace(
+                "constant", "", np.asarray(atom.val).dtype, at(self._replay, event.cause), way=way
+            )
         if maker is None or maker[0] not in self._run.kept or element < 0:
             return None
         if self._run.kept[maker[0]].region != self._run.kept[reader[0]].region:  # Elements are numbered anew.

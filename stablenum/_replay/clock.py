@@ -23,7 +23,7 @@ _current: contextvars.ContextVar[Clock | None] = contextvars.ContextVar("clock",
 
 
 class OutOfTime(BaseException):
-    """The budget is spent. It is no `Exception`, so that no attempt takes it for a failure and tries another."""
+    """The budget is spent. It is no `Exception`, lest an attempt take it for a failure and try another."""
 
 
 class Clock:

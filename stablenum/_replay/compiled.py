@@ -113,7 +113,8 @@ def follow(
         evaluator.look(check, [outs[check.position]])
     evaluator.settle()
     patterns = [tags.pattern(outs[check.position].value) for check in replay.step.outputs]
-    return Followed(*largest((evaluator.finished_log(), patterns), manual_axes()), evaluator.problems)
+    log, patterns = largest((evaluator.finished_log(), patterns), manual_axes())
+    return Followed(log, patterns, evaluator.problems)
 
 
 class FollowFaults(SiteEvaluator[Tagged]):
@@ -259,7 +260,7 @@ def _stamp(number: ArrayLike, focus: ArrayLike) -> rules.Stamp:
 
 
 def _padded(iteration: Sequence[ArrayLike], depth: int) -> jax.Array:
-    """JAX 0.11's partitioner crashes on an empty array that enters `shard_map`, so there is always one index."""
+    """There is always one index: JAX 0.11's partitioner crashes on an empty array in `shard_map`."""
     return jnp.array([*iteration, *[0] * (max(depth, 1) - len(iteration))], jnp.int32)
 
 

@@ -45,7 +45,7 @@ class Fault:
 
     site: Site
     operands: Operands
-    iteration: Sequence[int]
+    iteration: Sequence[int] | jax.Array
     sharding: jax.sharding.Sharding | None = None
     became_nan_at: Node | None = None
     repairable: bool = False
@@ -110,7 +110,7 @@ def describe(replay: Replay, fault: Fault) -> Origin:
         argument=argument or None,
         dtype=site.aval.dtype.name,
         shape=tuple(site.aval.shape),
-        count=int(read.count),
+        count=int(read.born),
         index=index,
         value=value if seen else math.nan,
         operands=facts.operands if seen else (),

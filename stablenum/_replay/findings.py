@@ -57,7 +57,10 @@ class Findings(abc.ABC):
 
 def inexact_note(node: Node, problem: str) -> str:
     why = f"whose rule failed with {problem}" if problem else "whose elements the replay cannot follow"
-    return f"The fault passed through `{node.name}`, {why}. Another fault that entered it could be the guilty one."
+    return (
+        f"The fault passed through `{node.name}`, {why}. Another fault that "
+        "entered it could be the guilty one."
+    )
 
 
 class HostFindings(Findings):
@@ -181,7 +184,7 @@ def _is_deliberate(site: Site) -> bool:
 def _is_worth_listing(fault: Fault) -> bool:
     """An infinite input is a mask or a bound."""
     numbers = fault.operands.numbers()
-    return bool(fault.operands.count) and (fault.site.kind == "operation" or numbers[0] != numbers[0])
+    return bool(fault.operands.born) and (fault.site.kind == "operation" or numbers[0] != numbers[0])
 
 
 class CompiledFindings(Findings):

@@ -56,7 +56,7 @@ class Tagged(NamedTuple):
 
 
 def spoilt(aval: Any, tag: np.uint32, maker: Maker | None = None) -> Tagged:
-    """Returns an array that is NaN throughout for one reason, as most are after a bad loss. It takes no memory."""
+    """Returns, in no memory, an array that is NaN throughout for one reason, as after a bad loss."""
     return Tagged(Filled(aval.dtype.type(np.nan), aval), Filled(tag, aval), maker, tag)
 
 
@@ -220,7 +220,7 @@ class HostOperations(SiteEvaluator[Tagged]):
     def _run(
         self, body: Body, boxes: Sequence[Tagged], wanted: dict[int, list[Check]] | None
     ) -> list[Tagged]:
-        """With `wanted`, the results are the step's own. Each is checked, and freed, as early as it can be."""
+        """With `wanted`, the results are the step's own. Each is checked and freed as soon as it can be."""
         env = dict(zip(body.invars, boxes, strict=True))
         env.update(zip(body.constvars, self.closure(body), strict=True))
         del boxes
@@ -345,7 +345,7 @@ class HostOperations(SiteEvaluator[Tagged]):
 
     def _spoils_all(self, node: Node, boxes: list[Tagged]) -> np.uint32 | None:
         """Returns the tag of every result element, if an operand that is NaN throughout settles that."""
-        whole = [box.tag.element for box in boxes if isinstance(box.tag, Filled)]
+        whole = [box.largest for box in boxes if isinstance(box.tag, Filled)]
         if (
             not whole
             or not _spreads_nan(node)
@@ -385,7 +385,7 @@ class HostOperations(SiteEvaluator[Tagged]):
         operands: list[Any],
         problem: str = "",
     ) -> Tagged:
-        """Gives a result its tags from those that it inherits, and notes what is born and what becomes NaN."""
+        """Gives a result its tags from those it inherits, and notes what is born and what becomes NaN."""
         assert box.maker is not None
         width = self._width(site, box.maker) if site else 1
         bits = FOCUS | NAN if site in self.aim.outranking else NONE
@@ -398,7 +398,7 @@ class HostOperations(SiteEvaluator[Tagged]):
         if site:
             self.worst[site] = max(self.worst.get(site, Severity.FINITE), Severity(news.severity))
         if site and news.born and not self._ranks_by_repair:
-            self.births.append(Birth(site, box.maker, tuple(self.iteration), self._clock, width))
+            self.births.append(Birth(site, box.maker, tuple(map(int, self.iteration)), self._clock, width))
             self._clock += width
         if node and news.worst & tags.FAULT and not self._ranks_by_repair:
             self._follow(node, news.worst, problem)

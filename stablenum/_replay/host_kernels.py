@@ -1,7 +1,7 @@
 """The functions that a replay from the host compiles. The first argument of each is static.
 
-A coarse tag is one scalar for a whole array. It is spread over the bad elements only inside a kernel, where the
-compiler need not store it.
+A coarse tag is one scalar for a whole array. It is spread over the bad elements only inside a kernel, where
+the compiler need not store it.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
 
 from stablenum._finite import Severity, severity, widen
 from stablenum._jaxpr.evaluate import bind, select_lanes
@@ -188,7 +187,5 @@ def select(coarse: bool, going: jax.Array, new: tuple[Any, Any], old: tuple[Any,
     value = select_lanes(going, new[0], old[0])
     if new[1] is None and old[1] is None:
         return value, None
-    pair: list[ArrayLike] = [
-        tags.blank(x) if tag is None else _spread(coarse, x, tag) for x, tag in (new, old)
-    ]  # type: ignore[misc]
+    pair = [tags.blank(x) if tag is None else _spread(coarse, x, tag) for x, tag in (new, old)]
     return value, _gathered(coarse, select_lanes(going, *vary(pair)))

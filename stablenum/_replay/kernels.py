@@ -38,7 +38,7 @@ class Shards:
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["element"], meta_fields=["aval"])
 @dataclasses.dataclass(frozen=True)
 class Filled:
-    """An array of the shape and the sharding of `aval` with one `element` throughout. Only kernels spell it out."""
+    """An array like `aval` with one `element` throughout. Only kernels spell it out."""
 
     element: np.generic
     aval: Any

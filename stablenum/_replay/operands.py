@@ -32,14 +32,14 @@ class Operands(NamedTuple):
 
     Attributes:
       element: the position of the element that was read, or NEVER if no fault was born there.
-      count: how many were born.
+      born: how many were born there.
       parts: rows for that element and its operands, with columns for the real and the imaginary part.
       kinds: for each row, whether it is absent, an integer, real or complex.
       peak: log2 of the largest true result of a sum, or NaN if it was not measured.
     """
 
     element: jax.Array
-    count: jax.Array
+    born: jax.Array
     parts: jax.Array
     kinds: jax.Array
     peak: jax.Array

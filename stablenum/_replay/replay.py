@@ -1,4 +1,4 @@
-"""What every run of a replay shares: the tables of one traced step, and the evaluator that visits its sites."""
+"""What every run of a replay shares: the tables of a traced step, and the evaluator of its sites."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How one operation passes tags on and makes its own. Both ways to drive a replay share these pure functions."""
+"""How one operation passes tags on and makes its own. Both ways to replay share these pure functions."""
 
 from __future__ import annotations
 

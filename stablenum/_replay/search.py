@@ -79,7 +79,7 @@ class Explainer:
 
 
 class OriginSearch:
-    """The search for one report. With `finds_masked` it looks for masked faults at once, and not on demand."""
+    """The search for one report. With `finds_masked` it looks for masked faults at once, not on demand."""
 
     def __init__(
         self, explainer: Explainer, inputs: ReplayInputs, failure: Failure, finds_masked: bool, timer: Clock

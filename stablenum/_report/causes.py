@@ -37,7 +37,10 @@ def _empty_reduction(facts: Facts) -> Explanation | None:
     if name and not facts.backward and (facts.kind == "constant" or 0 in facts.operands):
         hint = "find why no number is left, or select another result for such a slice with jnp.where"
         if (safe := f"safe_{name[3:]}") in hints.BY_FUNCTION.values():
-            hint = f"sn.{safe} with where=~jnp.isnan(x) gives 0 here, which is right if the slice should not count"
+            hint = (
+                f"sn.{safe} with where=~jnp.isnan(x) gives 0 here, which is "
+                "right if the slice should not count"
+            )
         return Explanation(f"{name} of a slice with too few numbers that are not NaN", hint)
     name = facts.inside(*_NOTHING_LEFT)
     if name and (0 in facts.operands or -math.inf in facts.operands):
@@ -99,7 +102,10 @@ def _opaque(facts: Facts) -> Explanation | None:
     if facts.primitive in ("pure_callback", "io_callback"):
         return Explanation(f"a host callback returned {facts.what}", "check the function that it calls")
     if facts.op.kind is Kind.OPAQUE:
-        hint = "the replay cannot look inside it. Give the same inputs to sn.diagnose with a version in plain JAX"
+        hint = (
+            "the replay cannot look inside it. Give the same inputs to "
+            "sn.diagnose with a version in plain JAX"
+        )
         return Explanation(f"{facts.what} from the opaque operation {facts.primitive}", hint)
     return None
 
@@ -160,7 +166,10 @@ def _overflow_hint(facts: Facts, limit: float, size: float | None) -> str:
         )
     if facts.primitive == "convert_element_type":
         if size is not None and size < math.log2(limit) + 2:
-            return f"rescale before the cast. If clipping is meant, sn.safe_cast gives {number(limit)} here in size"
+            return (
+                "rescale before the cast. If clipping is meant, sn.safe_cast "
+                f"gives {number(limit)} here in size"
+            )
         return "rescale before the cast, or keep this value in a wider dtype"
     if facts.backward and op_of(facts.primal or "").domain:
         return "raise the floor under its operand, or rescale the operand"
@@ -189,14 +198,20 @@ def _derivative(facts: Facts) -> Explanation | None:
                 f"derivative of {domain.name} {domain.singular}", hints.at_singular_slope(facts, domain)
             )
         if facts.primal == "pow":
-            hint = "a negative base has no slope in the exponent, so keep the exponent constant or the base positive"
+            hint = (
+                "a negative base has no slope in the exponent, so keep the "
+                "exponent constant or the base positive"
+            )
             return Explanation("derivative of a power at a negative base", hint)
         return Explanation(
             f"derivative of {domain.name} outside its domain", "guard the operand as well as the result"
         )
     inner = _arithmetic(facts) or _unknown(facts)
     if facts.own_rule:
-        hint = "the rule is your own, so give it the derivative's limit here, and keep its divisor away from zero"
+        hint = (
+            "the rule is your own, so give it the derivative's limit here, "
+            "and keep its divisor away from zero"
+        )
         return Explanation(
             f"{inner.cause} in your derivative rule", hint if facts.op.pole else "mend the rule here"
         )

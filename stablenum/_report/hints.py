@@ -30,10 +30,14 @@ _TAKE_COMPLEX = ("safe_norm", "safe_divide", "safe_sqrt")
 _LOWEST = "the dtype's lowest finite value"
 _AT_SINGULAR_POINT = {
     "safe_divide": "0 here; pass `fill=` if the limit is another number, or put a floor under the divisor",
-    "safe_rsqrt": "0 here, which suits a zero vector that is to stay zero; if not, put a floor under the operand",
+    "safe_rsqrt": (
+        "0 here, which suits a zero vector that is to stay zero; if not, put a floor under the operand"
+    ),
     "safe_power": "0 here, which is right only if this element should not count",
     "safe_mean": "0 here, with a zero gradient, which is right if an empty batch or row should not count",
-    "safe_cosine_similarity": "0 here, with a zero gradient, which is right if a zero vector should not count",
+    "safe_cosine_similarity": (
+        "0 here, with a zero gradient, which is right if a zero vector should not count"
+    ),
     "safe_var": "0 here, which is right if so few elements should count as having no spread",
     "safe_std": "0 here, which is right if so few elements should count as having no spread",
     "safe_softmax": "0 for the whole row, which is right if the row is padding",
@@ -46,7 +50,9 @@ _ROUNDING = 16  # In units of the last place.
 
 def replacement(facts: Facts, domain: Domain | None) -> str | None:
     """Names the safe function that stands in for the call, if there is one that takes its operands."""
-    name = next((BY_FUNCTION[f] for f in facts.functions if f in BY_FUNCTION), domain and domain.safe)
+    name = next(
+        (BY_FUNCTION[f] for f in facts.functions if f in BY_FUNCTION), domain.safe if domain else None
+    )
     return name if name in _TAKE_COMPLEX or not jnp.issubdtype(facts.dtype, jnp.complexfloating) else None
 
 
@@ -106,7 +112,10 @@ def outside_domain(facts: Facts, domain: Domain) -> str:
     if abs(edge) == 1:
         values |= {"safe_arccos": math.acos(edge), "safe_arcsin": math.asin(edge)}
     if name in values and not (facts.primitive == "pow" and facts.operands[1] < 0):
-        gives = f"{number(values[name])} here, with a zero slope, which is right if only rounding went past {edge}"
+        gives = (
+            f"{number(values[name])} here, with a zero slope, which is right "
+            f"if only rounding went past {edge}"
+        )
         return offer(facts, name, gives)
     return f"if only rounding went past {edge}, clip the operand to just inside the domain"
 

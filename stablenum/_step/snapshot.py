@@ -63,7 +63,8 @@ class Snapshot:
         self.unseen: str | None = None
         self._closures = closures
         self._saved: list[tuple[_Place, list[Any]]] = []
-        waiting, seen = collections.deque(roots), {}
+        waiting = collections.deque(roots)
+        seen: dict[int, Any] = {}
         while waiting:
             x = waiting.popleft()
             if len(seen) > _MOST_OBJECTS:
@@ -155,10 +156,12 @@ def _container(x: Any) -> _Place | None:
         return _Place(lambda: [x.get_raw_value()], lambda items: x.set_raw_value(items[0]))
     if dataclasses.is_dataclass(x) and not hasattr(x, "__dict__"):
         names = [field.name for field in dataclasses.fields(x)]
-        return _Place(
-            lambda: [getattr(x, name) for name in names],
-            lambda items: [object.__setattr__(x, *pair) for pair in zip(names, items, strict=True)],
-        )
+
+        def write_fields(items: list[Any]) -> None:
+            for name, item in zip(names, items, strict=True):
+                object.__setattr__(x, name, item)
+
+        return _Place(lambda: [getattr(x, name) for name in names], write_fields)
     return None
 
 
@@ -175,7 +178,7 @@ def _cell(cell: types.CellType) -> _Place:
         except ValueError:  # It is not yet assigned.
             return []
 
-    return _Place(read, lambda items: [setattr(cell, "cell_contents", x) for x in items])
+    return _Place(read, lambda items: setattr(cell, "cell_contents", *items) if items else None)
 
 
 def _entries(namespace: dict[str, Any], names: list[str]) -> _Place:

@@ -47,7 +47,7 @@ class Step:
     Attributes:
       fn: the step, less the partial or the method around it if what that holds must count as arguments.
       is_compiled: whether JAX compiles `fn` by itself, so that calling it is the way to run it.
-      as_jit: `flatten.call_flat` of `fn`, jitted. It runs a plain function, and traces a wrapper from outside.
+      as_jit: `call_flat` of `fn`, jitted. It runs a plain function, and traces a wrapper from outside.
     """
 
     def __init__(self, step: Callable[..., Any], policy: Policy) -> None:
@@ -58,7 +58,7 @@ class Step:
         self.policy, self.is_compiled = policy, _is_compiled(self.fn)
         self._is_jit = _compat.is_jit(self.fn)
         self._static_numbers, self._static_names = _compat.static_arguments(self.fn)
-        self.as_jit = jax.jit(functools.partial(flatten.call_flat, self.fn), static_argnums=(0, 2))
+        self.as_jit: Any = jax.jit(functools.partial(flatten.call_flat, self.fn), static_argnums=(0, 2))
         self._plans: dict[Any, list[int]] = {}
         self._latest: tuple[Any, tuple[type, ...], list[int]] | None = None
         self._with_objects = self._asserts_values = False

@@ -34,7 +34,7 @@ def _segment_mean(x):
     return jax.ops.segment_sum(x + 1, IDS, 2) / jax.ops.segment_sum(jnp.ones_like(x), IDS, 2)
 
 
-# The safe function: the cause, the plain code and its argument, the code as the hint has it, and its true value.
+# By safe function: the cause, the plain code, its argument, the code as the hint has it, and its true value.
 REPLACEMENTS = {
     "safe_sqrt": ("sqrt of a negative", jnp.sqrt, ZERO - 1e-9, sn.safe_sqrt, 0),
     "safe_rsqrt": ("rsqrt of 0", lax.rsqrt, ZERO, sn.safe_rsqrt, 0),
