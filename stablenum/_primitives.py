@@ -122,7 +122,7 @@ def _unit(name: str, safe: str | None) -> Domain:
     return Domain(name, "at 1 or -1", -1, 1, safe)
 
 
-# Primitives that share a row stand together, separated by spaces.
+# Primitives that share a row stand together. `Node.op` picks "scatter-apply" and "bitcast-each" by their use.
 _ROWS: dict[str, Op] = {
     """copy name stop_gradient pvary preduced optimization_barrier layout_constraint relayout stage device_put
     sharding_constraint reshard with_memory_space_constraint xla_metadata_value reduced_vary_cast
@@ -217,7 +217,7 @@ _ROWS: dict[str, Op] = {
     "fma fmuladd polynomial": _each(grows=True),
     "sin cos tan sinpi cospi tanpi atanpi rem": _each(),
     """nextafter igamma igammac igamma_grad_a polygamma zeta regularized_incomplete_beta random_gamma
-    random_gamma_grad""": _each(drops_nan=True),
+    random_gamma_grad bitcast-each""": _each(drops_nan=True),
     "reduce_sum": _sum(flow="reduce", sums=True),
     "cumsum": _sum(flow="cumulative", sums=True),
     "reduce_window_sum": _sum(flow="window", sums=True),

@@ -101,8 +101,12 @@ class Node:
 
     @functools.cached_property
     def op(self) -> Op:
-        applies = self.name == "scatter" and self.eqn.params["update_jaxpr"] is not None  # `x.at[i].apply(f)`
-        return op_of("scatter-apply" if applies else self.name)
+        eqn = self.eqn
+        if self.name == "scatter" and eqn.params["update_jaxpr"] is not None:  # `x.at[i].apply(f)`
+            return op_of("scatter-apply")
+        if self.name == "bitcast_convert_type" and eqn.invars[0].aval.shape == eqn.outvars[0].aval.shape:
+            return op_of("copy" if eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype else "bitcast-each")
+        return op_of(self.name)
 
     @functools.cached_property
     def bodies(self) -> list[Body]:

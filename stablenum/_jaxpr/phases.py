@@ -121,7 +121,7 @@ class Phases:
         return [needed.get(var, False) for var in body.invars]
 
     def _classify(self, body: Body, in_rule: bool, derived: dict[int, int]) -> None:
-        """`derived` has the id of each tangent and coefficient, with the number of `jvp`s around its maker."""
+        """`derived` has the id of each tangent and coefficient, with how many `jvp`s its maker is in."""
         head: Node | None = None  # The first of a run of equations with one traceback.
         # A custom rule that calls its function for the value computes nothing else but the derivative.
         calling = {

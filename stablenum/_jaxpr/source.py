@@ -13,6 +13,8 @@ import types
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
+
 from stablenum import _compat
 from stablenum._jaxpr.nodes import Node
 
@@ -57,22 +59,29 @@ def is_machinery(file: str) -> bool:
     return _compat.is_tracing_module(module) or module.startswith((*_OUR_MACHINERY, "python", "jaxtyping"))
 
 
+def _codes(node: Node) -> list[tuple[types.CodeType, int]]:
+    traceback = node.eqn.source_info.traceback
+    codes = list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
+    if node.parent and node.parent.name == "jit" and _is_jax(node.parent.bodies[0].jaxpr.debug_info.func_filename):
+        # A function of JAX that was first traced while a jaxpr was being evaluated has the frames of that
+        # jaxpr's equation, and JAX caches them for every later caller.
+        files = (code.co_filename for code, _ in reversed(codes) if not is_machinery(code.co_filename))
+        return codes if _is_jax(next(files, jax.__file__)) else []
+    return codes
+
+
+def _is_jax(file: str | None) -> bool:
+    return file is not None and (module_of(file) or "").startswith("jax.")
+
+
 def own_frames(node: Node) -> list[Frame]:
     """Returns the frames of the node's equation, innermost first. They end where its jaxpr began."""
     traceback = node.eqn.source_info.traceback
-    if traceback is None:
-        return []
-    return [
-        Frame(code.co_filename, traceback.code_addr2line(code, address), code.co_qualname)
-        for code, address in zip(*traceback.raw_frames(), strict=True)
-    ]
+    return [Frame(c.co_filename, traceback.code_addr2line(c, address), c.co_qualname) for c, address in _codes(node)]
 
 
 def is_called_by_user(node: Node) -> bool:
-    traceback = node.eqn.source_info.traceback
-    return traceback is not None and any(
-        module_of(code.co_filename) is None for code in traceback.raw_frames()[0]
-    )
+    return any(module_of(code.co_filename) is None for code, _ in _codes(node))
 
 
 def is_in_users_rule(node: Node | None) -> bool:
@@ -106,10 +115,7 @@ def stack(node: Node | None) -> list[Frame]:
     frames: list[Frame] = []
     wraps_library = False
     for level in node.lineage() if node else ():
-        traceback = level.eqn.source_info.traceback
-        for frame, code in zip(
-            own_frames(level), traceback.raw_frames()[0] if traceback else (), strict=True
-        ):
+        for frame, (code, _) in zip(own_frames(level), _codes(level), strict=True):
             package = package_of(frame)
             if not is_machinery(frame.file) and not (wraps_library and package and _forwards(code)):
                 frames.append(frame)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend import source_info_util
 from jax.scipy.special import ndtri
 
 import stablenum as sn
@@ -233,3 +234,18 @@ def test_safe_functions_pass_a_fault_on_and_add_nothing_to_the_masked():
         ["y = jnp.sqrt(x)"],
         (),
     )
+
+
+def test_a_function_of_jax_that_was_first_traced_for_another_line():
+    def elsewhere(x):
+        return jnp.sin(x)
+
+    x = jnp.ones((3, 7, 5))
+    (eqn,) = jax.make_jaxpr(elsewhere)(x).eqns
+    with source_info_util.user_context(eqn.source_info.traceback):  # As while a jaxpr is evaluated.
+        jax.make_jaxpr(jnp.linalg.norm)(x)
+
+    def f(x):
+        return jnp.linalg.norm(x)  # guilty
+
+    blamed(f, 1e30 * x)
