@@ -96,3 +96,26 @@ def test_pickled_error_and_origin():
     for found in (error.report.origin, origin):
         assert (found.source, found.operands, found.stack[0].line) == ("return jnp.sqrt(x)", (-1,), 3)
         assert "sqrt of a negative number" in str(sn.Report(origins=(found,)))
+
+
+@pytest.mark.parametrize("stage", ["begun", "complete"])
+def test_dump_in_two_stages(stage):
+    dump = sn.load_dump(FIXTURES.with_name("0.2") / stage)
+    (params, batch), kwargs = dump.inputs
+    assert (dump.step, dump.complete, params["w"].tolist(), kwargs) == (
+        7,
+        stage == "complete",
+        [1, 2],
+        {"rate": 0.5},
+    )
+    assert (dump.arrays["batch/x"].tolist(), batch["text"].tolist()) == ([4, -1], ["é".encode()])
+    assert (batch["tags"].tolist(), batch["small"].dtype, batch["small"].tolist()) == (
+        ["a", None],
+        "int4",
+        [-3],
+    )
+    assert (dump.about["step_name"], dump.about["meshes"]) == ("step", [{"data": 2}])
+    if dump.complete:
+        assert (dump.report.origin.cause, dump.report.origin.operands) == ("sqrt of a negative number", (-1,))
+    else:
+        assert dump.report.origin is None and "never ended" in dump.report.notes[0]

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from stablenum._step.flatten import Arguments
 from stablenum._tree import is_array
 
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list}
@@ -29,24 +30,35 @@ def _type_name(node: Any) -> dict[str, str]:
     return {"module": type(node).__module__, "name": type(node).__qualname__}
 
 
-def describe(node: Any, store: Callable[[Any], Any]) -> Any:
-    """Returns JSON data for `node`. `store` takes each array and returns JSON data that stands for it."""
+def call_tree(arguments: Arguments) -> dict[str, Any]:
+    return {"args": arguments.args, "kwargs": arguments.kwargs, "objects": arguments.state}
+
+
+def describe(node: Any, store: Callable[[Any], Any], store_key: Callable[[Any], Any]) -> Any:
+    """Returns JSON data for `node`.
+
+    `store` takes each array and returns JSON data that stands for it. `store_key` does that for a NumPy
+    scalar that is the key of a dictionary, and so no leaf.
+    """
 
     def each(items: Any) -> list[Any]:
-        return [describe(item, store) for item in items]
+        return [describe(item, store, store_key) for item in items]
 
     kind = type(node)
     if node is None or kind in (bool, int, str):
         return node
     if kind in (float, complex):
         return {"kind": kind.__name__, "text": repr(node)}
+    if kind is bytes:
+        return {"kind": "leaf", **_type_name(node), "hex": node.hex()}
     if is_array(node):
         return {"kind": "array", **store(node)}
     if kind in _CONTAINERS.values():
         return {"kind": kind.__name__, "items": each(node)}
     if kind in _MAPPINGS.values():
         keys = sorted(node) if kind is dict else list(node)  # JAX's order.
-        return {"kind": kind.__name__, "keys": each(keys), "items": each(node[key] for key in keys)}
+        described_keys = [describe(key, store_key, store_key) for key in keys]
+        return {"kind": kind.__name__, "keys": described_keys, "items": each(node[key] for key in keys)}
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return {"kind": "namedtuple", **_type_name(node), "fields": list(node._fields), "items": each(node)}
     if isinstance(node, enum.Enum):
@@ -80,6 +92,8 @@ def rebuild(data: Any, fetch: Callable[[dict[str, Any]], Any]) -> Any:
         return (float if kind == "float" else complex)(data["text"])
     if kind == "array":
         return fetch(data)
+    if "hex" in data:
+        return bytes.fromhex(data["hex"])
     items = [rebuild(item, fetch) for item in data.get("items", ())]
     if kind in _CONTAINERS:
         return _CONTAINERS[kind](items)
@@ -113,3 +127,12 @@ def leaves(data: Any, fetch: Callable[[dict[str, Any]], Any]) -> list[Any]:
         return [] if data is None else [rebuild(data, fetch)]
     except NeedsTemplate:
         return [NotImplemented]
+
+
+def array_entries(data: Any) -> list[dict[str, Any]]:
+    """Returns what `store` returned for each array, in JAX's order."""
+    if not isinstance(data, dict):
+        return []
+    if data["kind"] == "array":
+        return [data]
+    return [entry for item in data.get("items", ()) for entry in array_entries(item)]

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +21,7 @@ from stablenum._replay import compiled, findings, tags
 from stablenum._replay.compiled import Followed, Query, Read
 from stablenum._replay.describe import Fault, describe
 from stablenum._replay.replay import Options, Replay, ReplayInputs
+from stablenum._report.render import subscript
 from stablenum._report.report import NonFiniteError, Origin, Report
 from stablenum._step import flatten
 from stablenum._step.policy import Patterns, Policy
@@ -29,6 +31,7 @@ from stablenum._tree import is_inexact
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_MOST_LANES = 12
 
 
 class Located(NamedTuple):
@@ -61,27 +64,55 @@ class Status:
     def __bool__(self) -> bool:
         raise TypeError("A status is neither true nor false. Test status.ok, or call status.throw().")
 
-    def report(self) -> Report:
-        """Returns the report on the first failure. Its `step` is the index along the first axis."""
+    def report(self, *, step_axis: int | None = None) -> Report:
+        """Returns the report on the earliest failure. With one axis, its `step` is the index along that.
+
+        With more, as from `vmap` of `scan`, its notes list the first bad iteration of each lane.
+
+        Args:
+          step_axis: the axis of `ok` that counts the steps, such as 0 for `scan` of `vmap`. A status cannot
+            tell, so without it the iterations are taken along the last axis, and none is called the step.
+        """
         if isinstance(self.ok, jax.core.Tracer):
             raise TypeError(
                 "A status is read on the host. Return it from the jitted function and call .throw() there, "
                 "or branch on status.ok with jnp.where."
             )
         ok = np.asarray(jax.device_get(self.ok))
+        if step_axis is not None and not -ok.ndim <= step_axis < ok.ndim:
+            raise ValueError(
+                f"`step_axis` must be an axis of status.ok, of shape {ok.shape}, not {step_axis}."
+            )
         if ok.all():
             return Report()
-        at = tuple(map(int, np.argwhere(~ok)[0]))
+        axis = -1 if step_axis is None else step_axis
+        firsts = self._first_failures(ok, axis) if ok.ndim else [()]
+        at = firsts[0]
         status = jax.tree.map(lambda x: np.asarray(x)[at], jax.device_get(self))
         origin, notes = status._origin()
-        if at:
+        if ok.ndim == 1:
             notes.append(f"{np.sum(~ok)} of {ok.size} failed. This is the first, at index {list(at)}.")
+        elif ok.ndim:
+            more = f" and {len(firsts) - _MOST_LANES} more" if len(firsts) > _MOST_LANES else ""
+            notes.append(
+                f"{len(firsts)} of {ok.size // ok.shape[axis]} lanes failed. Their first bad iterations along "
+                f"axis {axis % ok.ndim} of status.ok are at {', '.join(map(subscript, firsts[:_MOST_LANES]))}"
+                f"{more}. This report is on the earliest."
+            )
+            if step_axis is None:
+                notes.append("If another axis counts the iterations, pass it as step_axis.")
         return Report(
             outputs=tuple(path for path, failed in zip(self._paths, status._failed, strict=True) if failed),
             origins=(origin,) if origin else (),
             notes=tuple(notes),
-            step=at[0] if at else None,
+            step=at[axis] if ok.ndim == 1 or step_axis is not None else None,
         )
+
+    @staticmethod
+    def _first_failures(ok: np.ndarray, axis: int) -> list[tuple[int, ...]]:
+        """Returns the index of each lane's first failure along `axis`, earliest first."""
+        is_first = ~ok & (np.cumsum(~ok, axis) == 1)
+        return sorted(map(tuple, np.argwhere(is_first).tolist()), key=lambda index: index[axis])
 
     def _origin(self) -> tuple[Origin | None, list[str]]:
         if self._replay is None or self._located is None:
@@ -101,11 +132,26 @@ class Status:
             "The replay did not reproduce the fault. It may depend on how the compiler fuses operations."
         ]
 
-    def throw(self) -> None:
+    def throw(self, *, step_axis: int | None = None) -> None:
         """Raises `NonFiniteError` for the first failure, if there is one. Call it outside `jax.jit`."""
         __tracebackhide__ = True
-        if not (report := self.report()).ok:
+        if not (report := self.report(step_axis=step_axis)).ok:
             raise NonFiniteError(report)
+
+    def check(self) -> None:
+        """A chex value assertion that `ok` holds everywhere. Inside `jax.jit` it needs `chex.chexify`.
+
+        On the host it is `throw`, whose error is an `AssertionError` too.
+        """
+        __tracebackhide__ = True
+        if not isinstance(self.ok, jax.core.Tracer):
+            return self.throw()
+        chex.assert_trees_all_equal(
+            self.ok.all(),
+            np.True_,
+            custom_message="stablenum: an output of a checked step is not finite. For its name and origin, "
+            "return the status and call .throw(), or give the step's inputs to sn.diagnose",
+        )
 
 
 def checked(

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import operator
 import os
-import pathlib
 import pkgutil
 import types
 import warnings
@@ -18,11 +17,14 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 import jax
 import numpy as np
 
-from stablenum._dump.dump import write_dump
+from stablenum._dump.about import About
+from stablenum._dump.folders import Folder, dump_folder
+from stablenum._dump.write import begin_dump, complete_dump
 from stablenum._guard import ahead_of_time, donation, foreign_errors
 from stablenum._guard.runner import Call, Runner
 from stablenum._replay.search import Failure, undisturbed
 from stablenum._report.report import NonFiniteError, Report
+from stablenum._step.flatten import argument_names
 from stablenum._step.policy import Patterns, Policy
 from stablenum._step.step import Step
 
@@ -37,7 +39,7 @@ class Settings:
 
     policy: Policy
     on_error: Callable[[NonFiniteError], Any] | None
-    dump: pathlib.Path | None
+    dump: Folder | None
     max_dumps: int
     first_step: int
     lag: int
@@ -200,7 +202,11 @@ class Guard(Generic[P, R]):
         if folder is None or not self._dumps_left:
             return
         try:
-            error.dump = write_dump(folder, error.report, error.inputs)
+            names = argument_names(self._user_step, len(error.inputs[0]) if error.inputs else 0)
+            about = About(getattr(self, "__name__", "step"), names, {"lag": self._settings.lag})
+            first = Report(outputs=error.report.outputs, step=error.step)
+            error.dump = begin_dump(folder, first, error.inputs, about)
+            complete_dump(error.dump, error.report)
         except Exception as failure:
             error.add_note(f"No dump was written to {folder}: {type(failure).__name__}: {failure}")
         else:
@@ -326,16 +332,12 @@ def guard(  # type: ignore[misc]
     """
     if on_error is not None and not callable(on_error):
         raise TypeError(f"`on_error` must be a function of the error, such as `print`, not {on_error!r}.")
-    if dump is not None and not isinstance(dump, (str, os.PathLike)):
-        raise TypeError(f"`dump` must be the path of a folder, not {dump!r}.")
-    if dump is not None and "://" in os.fspath(dump):
-        raise ValueError(f"`dump` must be a folder on a mounted file system, not the URL {dump!r}.")
     if not isinstance(keep_inputs, bool):
         raise TypeError(f"`keep_inputs` must be True or False, not {keep_inputs!r}.")
     settings = Settings(
         Policy.of(ignore, allow_inf),
         on_error,
-        None if dump is None else pathlib.Path(dump).expanduser().absolute(),
+        None if dump is None else dump_folder(dump),
         _count("max_dumps", max_dumps),
         _count("first_step", first_step),
         _count("lag", lag),

@@ -6,7 +6,7 @@ import contextlib
 import os
 import textwrap
 from collections.abc import Sequence
-from html import escape
+from html import escape as escape_html
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,6 +15,16 @@ if TYPE_CHECKING:
 _MOST_OUTPUTS = 6
 _MOST_OTHERS = 3
 _WIDTH = 100
+
+
+def printable(line: str) -> str:
+    """Spells out every character that a terminal would obey or hide, line breaks included."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
+
+
+def escape(*lines: str) -> str:
+    """Returns lines as HTML, which may itself be printed to a terminal."""
+    return escape_html("\n".join(map(printable, lines)))
 
 
 def number(x: Any) -> str:
@@ -42,7 +52,8 @@ def subscript(numbers: Sequence[int]) -> str:
 
 def one_line(origin: Origin) -> str:
     scope = f" in {origin.scope}" if origin.scope else ""
-    return f"{origin.cause}{scope}" + (f" at {place(origin.file, origin.line)}" if origin.file else "")
+    at = f" at {place(origin.file, origin.line)}" if origin.file else ""
+    return printable(f"{origin.cause}{scope}{at}")
 
 
 def _headline(report: Report) -> str:
@@ -109,8 +120,8 @@ def _rows(report: Report) -> list[tuple[str, str]]:
     return rows + [("Note", note) for note in report.notes]
 
 
-def _wrap(head: str, body: str) -> str:
-    return textwrap.fill(
+def _wrap(head: str, body: str) -> list[str]:
+    return textwrap.wrap(
         body,
         _WIDTH,
         initial_indent=head,
@@ -123,10 +134,10 @@ def _wrap(head: str, body: str) -> str:
 def text(report: Report) -> str:
     blocks = [
         [_headline(report), *(f"  {line}" for line in _location(report.origin))],
-        [_wrap(f"  {label:9} ", value) for label, value in _rows(report)],
-        [_wrap("  Fix: ", report.origin.hint)] if report.origin and report.origin.hint else [],
+        [line for label, value in _rows(report) for line in _wrap(f"  {label:9} ", value)],
+        _wrap("  Fix: ", report.origin.hint) if report.origin and report.origin.hint else [],
     ]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+    return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
 
 
 def html(report: Report) -> str:
@@ -136,7 +147,7 @@ def html(report: Report) -> str:
     cell = "text-align:left;vertical-align:top;padding:.15em 1em .15em 0;overflow-wrap:anywhere"
     parts = [f"<strong>{escape(_headline(report))}</strong>"]
     if lines := _location(origin):
-        parts.append(f'<pre style="{code}">{escape(chr(10).join(lines))}</pre>')
+        parts.append(f'<pre style="{code}">{escape(*lines)}</pre>')
     rows = (
         f'<tr><th style="{cell};white-space:nowrap;opacity:.7">{escape(label)}</th>'
         f'<td style="{cell}">{escape(value)}</td></tr>'
@@ -148,8 +159,10 @@ def html(report: Report) -> str:
     if origin and origin.hint:
         parts.append(f"<div><strong>Fix:</strong> {escape(origin.hint)}</div>")
     if origin and origin.stack:
-        frames = "\n".join(f"{place(frame.file, frame.line)} in {frame.function}" for frame in origin.stack)
-        parts.append(f'<details><summary>Stack</summary><pre style="{code}">{escape(frames)}</pre></details>')
+        frames = [f"{place(frame.file, frame.line)} in {frame.function}" for frame in origin.stack]
+        parts.append(
+            f'<details><summary>Stack</summary><pre style="{code}">{escape(*frames)}</pre></details>'
+        )
     colour = "#2e9e5b" if report.ok else "#d9443c"
     return (
         f'<div style="border-left:4px solid {colour};padding:.4em 1em;max-width:64em">{"".join(parts)}</div>'

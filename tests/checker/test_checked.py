@@ -1,5 +1,6 @@
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import pytest
@@ -95,3 +96,39 @@ def test_a_status_is_not_mistaken_for_its_flag():
     status, _ = sn.checked(jnp.log)(jnp.zeros(()))
     with pytest.raises(TypeError, match=r"status\.ok"):
         bool(status)
+
+
+def countdown(x, _):
+    status, (x, _) = sn.checked(lambda x: (x - 1, jnp.log(x)), locate=True)(x)
+    return x, status
+
+
+def test_each_lane_of_a_mapped_run_has_its_own_first_failure():
+    status = jax.jit(jax.vmap(lambda x: lax.scan(countdown, x, length=8)[1]))(jnp.array([20, 5.5, 2.25]))
+    report = status.report()
+    assert report.step is None and report.origin.operands == (-0.75,)
+    assert "2 of 3 lanes" in report.notes[0] and "at [2,3], [1,6]." in report.notes[0]
+    assert status.report(step_axis=1).step == 3
+
+
+def test_a_scan_of_many_lanes_names_its_axis_and_lists_a_few():
+    run = jax.vmap(countdown, (0, None))
+    status = lax.scan(run, jnp.full(500, 5.5).at[400].set(2.5), length=8)[1]
+    with pytest.raises(sn.NonFiniteError, match=r"\[3,400\], \[6,0\]") as caught:
+        status.throw(step_axis=0)
+    assert caught.value.step == 3 and "488 more" in caught.value.report.notes[0]
+    with pytest.raises(ValueError, match="step_axis"):
+        status.report(step_axis=2)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit, lambda f: jax.jit(jax.vmap(f))])
+def test_check_is_a_chex_value_assertion(transform):
+    def logs(x):
+        status, y = sn.checked(jnp.log)(x)
+        status.check()
+        return y
+
+    run = chex.chexify(transform(logs), async_check=False)
+    assert_close(run(abs(XS)), jnp.log(abs(XS)))
+    with pytest.raises(AssertionError, match="finite"):
+        run(XS)

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from html.parser import HTMLParser
 
@@ -52,3 +53,12 @@ def test_user_text_stays_text_in_html(report):
 def test_a_healthy_report_says_so():
     report = sn.diagnose(jnp.sin, 1.0)
     assert report.ok and report.origin is None and str(report) == "no output is NaN or infinite"
+
+
+def test_user_text_stays_text_in_a_terminal(report):
+    text = "é\x1b[2J\x07\x9b\u202e\r\nforged"
+    fields = dict.fromkeys(("file", "source", "scope", "cause", "hint", "primitive", "dtype"), text)
+    origin = dataclasses.replace(report.origin, **fields, details={text: text}, via=(text,))
+    hostile = sn.Report(outputs=(text,), origins=(origin,), masked=(origin,), notes=(text,))
+    for shown in (str(hostile), str(origin), hostile._repr_html_()):
+        assert shown.replace("\n", "").isprintable() and "\nforged" not in shown and "é\\x1b[2J" in shown

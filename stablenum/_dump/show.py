@@ -1,0 +1,110 @@
+"""A dump for a reader, as text, HTML or JSON."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from stablenum._dump import arrays, read, tree_json
+from stablenum._report import render
+
+_COLUMNS = ("Array", "Type", "Min", "Max", "Non-finite")
+
+
+def measure(opened: read.Opened) -> list[dict[str, Any]]:
+    """Returns each array's finite range and non-finite count. A complex array has the range of its moduli."""
+    stored = opened.stored_arrays()
+    with read.refusing_damage(opened.folder):
+        return [_measure(entry, stored) for entry in tree_json.array_entries(opened.contents["inputs"])]
+
+
+def _measure(entry: dict[str, Any], stored: dict[str, np.ndarray]) -> dict[str, Any]:
+    row = {"name": entry.get("name", entry["path"]), "path": entry["path"], "min": None, "max": None}
+    if "objects" in entry:
+        return row | {"dtype": "object", "shape": entry["shape"], "nonfinite": None}
+    x = arrays.on_host(entry, stored)
+    row |= {"dtype": x.dtype.name, "shape": list(x.shape), "nonfinite": None}
+    if "prng" in entry:
+        return row | {"dtype": f"key<{entry['prng']}>", "shape": list(x.shape[:-1])}
+    if x.dtype.kind == "m" or not (x.dtype == bool or jnp.issubdtype(x.dtype, jnp.number)):
+        return row
+    whole = not jnp.issubdtype(x.dtype, jnp.inexact)
+    x = x.astype(np.float32) if x.dtype.itemsize <= 2 else x  # NumPy cannot reduce all of JAX's small types.
+    finite = x[np.isfinite(x)]
+    if np.iscomplexobj(finite):
+        with np.errstate(over="ignore"):
+            finite = np.minimum(abs(finite.astype(np.complex128)), np.finfo(np.float64).max)
+    if finite.size:
+        plain = int if whole else float
+        row |= {"min": plain(finite.min()), "max": plain(finite.max())}
+    return row | {"nonfinite": x.size - finite.size}
+
+
+def _facts(opened: read.Opened) -> list[tuple[str, str]]:
+    def pairs(mapping: dict[str, Any], between: str) -> str:
+        return ", ".join(f"{key}{between}{value}" for key, value in mapping.items())
+
+    facts = [("Dump", str(opened.folder))]
+    if about := opened.about:
+        devices = ", ".join(f"{count} x {kind}" for kind, count in about["devices"].items())
+        facts += [
+            ("Step", about["step_name"]),
+            ("Options", pairs(about["options"] | about["jax_options"], "=")),
+            ("Versions", pairs(about["versions"], " ")),
+            ("Devices", f"{devices} in {about['processes']} process{'es' * (about['processes'] > 1)}"),
+            *(("Mesh", pairs(mesh, "=")) for mesh in about["meshes"] if mesh),
+        ]
+    else:
+        facts.append(("Versions", "not recorded"))
+    if opened.contents["inputs"] is None:
+        facts.append(("Inputs", "none: the step donated them, with keep_inputs=False"))
+    return facts
+
+
+def _table(rows: list[dict[str, Any]]) -> list[tuple[str, ...]]:
+    def cells(row: dict[str, Any]) -> tuple[str, ...]:
+        numbers = (
+            "-" if row[key] is None else render.number(row[key]) for key in ("min", "max", "nonfinite")
+        )
+        return render.printable(row["name"]), row["dtype"] + render.subscript(row["shape"]), *numbers
+
+    return [_COLUMNS, *map(cells, rows)] if rows else []
+
+
+def as_text(opened: read.Opened, rows: list[dict[str, Any]]) -> str:
+    table = _table(rows)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    blocks = [
+        [f"  {label:9} {value}" for label, value in _facts(opened)],
+        ["  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in table],
+    ]
+    return "\n\n".join([str(opened.report), *("\n".join(map(render.printable, b)) for b in blocks if b)])
+
+
+def as_html(opened: read.Opened, rows: list[dict[str, Any]]) -> str:
+    def table(lines: list[Any]) -> str:
+        cells = ("".join(f"<td>{render.escape(cell)}</td>" for cell in line) for line in lines)
+        return f"<table>{''.join(f'<tr>{line}</tr>' for line in cells)}</table>"
+
+    page = (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><title>stablenum dump</title><style>'
+        ":root{color-scheme:light dark;font-family:system-ui}body>table{margin:1em}td{padding:.15em 1em .15em 0}"
+        "#arrays tr:first-child{font-weight:bold}#arrays{margin:1em}</style><body>"
+        f'{render.html(opened.report)}{table(_facts(opened))}<div id="arrays">{table(_table(rows))}</div>'
+        "</body></html>"
+    )
+    return page.encode("ascii", "xmlcharrefreplace").decode()
+
+
+def as_json(opened: read.Opened, rows: list[dict[str, Any]]) -> str:
+    data = {
+        "dump": str(opened.folder),
+        "complete": opened.complete,
+        "report": opened.report.to_dict(),
+        "about": opened.about,
+        "arrays": rows,
+    }
+    return json.dumps(data, allow_nan=False, indent=1)
