@@ -62,7 +62,7 @@ def test_ranges_and_counts(folder, capsys):
 
 
 def test_a_damaged_dump_gives_one_line_and_its_report_can_still_be_shown(folder, tmp_path, capsys):
-    copy = shutil.copytree(folder, tmp_path / HOSTILE, ignore=shutil.ignore_patterns("a0"))
+    copy = shutil.copytree(folder, tmp_path / HOSTILE, ignore=shutil.ignore_patterns("d"))
     assert main(["show", str(copy)]) == 1
     out, err = capsys.readouterr()
     assert not out and "missing or changed" in err and err[:-1].isprintable()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import glob
 import importlib
 import io
 import pathlib
@@ -28,8 +29,8 @@ def _orbax() -> Any:
         return importlib.import_module("orbax.checkpoint")
 
 
-def _checkpointer() -> Any:
-    """OCDBT and the store of array metadata find their files by `glob`, which loses a folder with brackets."""
+def _checkpointer(folder: Folder) -> Any:
+    """OCDBT and the store of array metadata find their files by `glob`, which misreads `layers=[4,8]`."""
     orbax = _orbax()
     handlers = orbax.type_handlers
     registry = handlers.create_type_handler_registry(
@@ -37,7 +38,10 @@ def _checkpointer() -> Any:
         # Sharing a write among replicas would compile a slice.
         (jax.Array, handlers.ArrayHandler(use_replica_parallel=False, array_metadata_store=None)),
     )
-    return orbax.Checkpointer(orbax.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=registry))
+    use_ocdbt = glob.escape(str(folder)) == str(folder)  # Without it, each shard is a file.
+    return orbax.Checkpointer(
+        orbax.PyTreeCheckpointHandler(use_ocdbt=use_ocdbt, type_handler_registry=registry)
+    )
 
 
 def _resolved(folder: Folder) -> Folder:
@@ -47,22 +51,22 @@ def _resolved(folder: Folder) -> Folder:
 
 def save(folder: Folder, stored: dict[str, Any]) -> None:
     if stored:
-        with _checkpointer() as checkpointer:
-            checkpointer.save(_resolved(folder), stored)
+        with _checkpointer(folder := _resolved(folder)) as checkpointer:
+            checkpointer.save(folder, stored)
 
 
 def restore(folder: Folder) -> dict[str, np.ndarray]:
     if not folder.exists():
         return {}
-    with _checkpointer() as checkpointer:
+    with _checkpointer(folder := _resolved(folder)) as checkpointer:
         # Host arrays know nothing of the devices that wrote them.
         on_host = _orbax().RestoreArgs(restore_type=np.ndarray)
-        keys = checkpointer.metadata(_resolved(folder)).item_metadata.tree
-        return checkpointer.restore(_resolved(folder), restore_args=dict.fromkeys(keys, on_host))
+        keys = checkpointer.metadata(folder).item_metadata.tree
+        return checkpointer.restore(folder, restore_args=dict.fromkeys(keys, on_host))
 
 
 def inline_entry(x: Any) -> dict[str, Any]:
-    """Returns an entry that holds the array itself: for text, dates, objects, and the keys of a dictionary."""
+    """Returns an entry that holds the array itself: for text, dates, objects and dictionary keys."""
     entry: dict[str, Any] = {"numpy": True, "scalar": isinstance(x, np.generic)}
     x = np.asarray(x)
     if x.dtype.hasobject:

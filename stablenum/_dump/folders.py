@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from etils import epath
+from etils import epath  # type: ignore[import-untyped]
 
 Folder: TypeAlias = pathlib.Path | epath.Path
 UNFINISHED = ".unfinished-"

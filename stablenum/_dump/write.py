@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from etils import epath
+from etils import epath  # type: ignore[import-untyped]
 from jax.experimental import multihost_utils
 
 from stablenum._dump import arrays, folders, manifest, tree_json

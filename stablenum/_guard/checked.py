@@ -95,9 +95,9 @@ class Status:
         elif ok.ndim:
             more = f" and {len(firsts) - _MOST_LANES} more" if len(firsts) > _MOST_LANES else ""
             notes.append(
-                f"{len(firsts)} of {ok.size // ok.shape[axis]} lanes failed. Their first bad iterations along "
-                f"axis {axis % ok.ndim} of status.ok are at {', '.join(map(subscript, firsts[:_MOST_LANES]))}"
-                f"{more}. This report is on the earliest."
+                f"{len(firsts)} of {ok.size // ok.shape[axis]} lanes failed. Their first bad iterations "
+                f"along axis {axis % ok.ndim} of status.ok are at "
+                f"{', '.join(map(subscript, firsts[:_MOST_LANES]))}{more}. This report is on the earliest."
             )
             if step_axis is None:
                 notes.append("If another axis counts the iterations, pass it as step_axis.")
@@ -123,7 +123,8 @@ class Status:
             site = replay.sites.all[followed.log.site]
             repairable = not (unrepairable or seen.unrepairable)
             notes = [*replay.notes(Options(), True, True), *findings.notes_on(replay, followed)]
-            return describe(replay, Fault(site, read.operands, read.iteration, repairable=repairable)), notes
+            fault = Fault(site, read.operands, read.iteration.tolist(), repairable=repairable)
+            return describe(replay, fault), notes
         if seen.worst and not seen.worst & tags.COMPUTED:
             return None, [
                 "The infinity is a copy of a constant or an argument. If it is meant, pass allow_inf."
@@ -148,7 +149,7 @@ class Status:
             return self.throw()
         chex.assert_trees_all_equal(
             self.ok.all(),
-            np.True_,
+            jnp.array(True),
             custom_message="stablenum: an output of a checked step is not finite. For its name and origin, "
             "return the status and call .throw(), or give the step's inputs to sn.diagnose",
         )
