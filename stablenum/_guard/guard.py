@@ -109,7 +109,7 @@ class Guard(Generic[P, R]):
         if "<" not in name and _is_named(self, f"{self.__dict__.get('__module__')}:{name}"):
             return name  # As a decorator, it has taken the name under which its step would be pickled.
         settings = dataclasses.replace(
-            self._settings, first_step=self._number, max_dumps=self._judge.dumps_left
+            self._settings, first_step=self._number, max_dumps=self._judge.dumps.left
         )
         return Guard, (self._user_step, settings)
 
@@ -235,7 +235,8 @@ def guard(  # type: ignore[misc]
       ignore: glob patterns of the output paths that are not checked.
       allow_inf: True, or patterns of the output paths that may be infinite, though never NaN.
       on_error: called with the error instead of raising it. The call then returns its bad outputs.
-      dump: a folder that gets the report and the inputs of a failing call. See `load_dump`.
+      dump: a folder or a gs:// URL that gets the inputs of a failing call at once, and then its report.
+        See `load_dump`.
       max_dumps: the most dumps that this guard writes.
       first_step: the number of the first call, for a run that resumes.
       lag: how many calls may go unjudged, so that the host need not wait for the device. A failure then

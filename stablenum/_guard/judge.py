@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import jax
 
 from stablenum import _finite
-from stablenum._dump.dump import write_dump
 from stablenum._finite import Severity
 from stablenum._guard import donation, foreign_errors
+from stablenum._guard.evidence import Dumps
 from stablenum._guard.runner import Call, Runner, StepRaised, untraced_note
 from stablenum._guard.settings import Settings
 from stablenum._replay import host_kernels
@@ -31,7 +31,7 @@ class Judge:
     """Judges the calls of one runner."""
 
     def __init__(self, runner: Runner, settings: Settings) -> None:
-        self._runner, self._settings, self.dumps_left = runner, settings, settings.max_dumps
+        self._runner, self._settings, self.dumps = runner, settings, Dumps(runner.step, settings)
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return self._letting_errors_through(self._runner.dispatch, args, kwargs)
@@ -75,25 +75,40 @@ class Judge:
     # A call that has failed, unless its infinities are meant.
 
     def _investigate(self, call: Call, bad: Bad, assertion: Exception | None) -> Exception | None:
-        arrays = call.flat.arrays if call.has_inputs else None
+        arrays, paths = (
+            call.flat.arrays if call.has_inputs else None,
+            (RAISED.path,) if assertion else _paths(bad),
+        )
         if certain := bool(assertion or call.plan is None or call.plan.is_certain(bad, arrays)):
             call.undo()
-        if assertion:
-            report = self._search(
-                call, Failure({}, {}, raised=True), f"the cause of the error at step {call.number}"
-            )
-        else:
-            report = self._explain(call, bad, certain)
+        # Otherwise the infinity is likely meant, and a healthy run should not write its whole state.
+        if certain or any(check in call.followed for check in bad):
+            self.dumps.begin(call, paths)
+        try:
+            if assertion:
+                report = self._search(
+                    call, Failure({}, {}, True), f"the cause of the error at step {call.number}"
+                )
+            else:
+                report = self._explain(call, bad, certain)
+        except Exception as error:
+            report = Report(outputs=paths, notes=(f"The search for the origin failed: {summary(error)}",))
         if report.ok and not certain:
+            self.dumps.discard(call)
             return None
         call.undo()
+        self.dumps.begin(call, report.outputs)
+        return self._error(call, report, assertion)
+
+    def _error(self, call: Call, report: Report, assertion: Exception | None) -> Exception:
+        """A failed assertion keeps its type and its text, and gains what a `NonFiniteError` has."""
         report.step = call.number
         inputs = self._runner.step.inputs(call.flat) if call.has_inputs else None
         error: Any = assertion or NonFiniteError(report, inputs)
         if assertion:
-            error.report, error.step, error.inputs, error.dump = report, call.number, inputs, None
+            error.report, error.step, error.inputs = report, call.number, inputs
             foreign_errors.annotate(error, report)
-        self._write_dump(error)
+        self.dumps.complete(call, error)
         return error
 
     def _explain(self, call: Call, bad: Bad, certain: bool) -> Report:
@@ -108,8 +123,9 @@ class Judge:
                 return Report(outputs=_paths(bad), notes=(_not_recurring(holders),))
         except Exception as error:
             notes.append(f"The step could not be run again, to see if the fault recurs: {summary(error)}")
-        wants_dump = self._settings.dump is not None and self.dumps_left > 0
-        report = self._search(call, failure, f"the origin of the failure at step {call.number}", wants_dump)
+        report = self._search(
+            call, failure, f"the origin of the failure at step {call.number}", call.dump is not None
+        )
         report.notes += tuple(notes)
         return report
 
@@ -142,18 +158,6 @@ class Judge:
         if not (failure.raised or call.plan.is_certain(failure.bad, None)):
             note += " Nor can it be told whether the infinity is meant. If it is, pass allow_inf."
         return Report(outputs=paths, notes=(note,))
-
-    def _write_dump(self, error: NonFiniteError) -> None:
-        folder = self._settings.dump
-        if folder is None or not self.dumps_left:
-            return
-        try:
-            error.dump = write_dump(folder, error.report, error.inputs)
-        except Exception as failure:
-            error.add_note(f"No dump was written to {folder}: {type(failure).__name__}: {failure}")
-        else:
-            self.dumps_left -= 1
-            error.add_note(f"The report and the inputs are in {error.dump}. Open them with sn.load_dump.")
 
 
 def _paths(bad: Bad) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ import numpy as np
 from jax.experimental import checkify
 
 from stablenum import _finite
+from stablenum._dump.folders import Folder
 from stablenum._finite import Severity
 from stablenum._guard import donation
 from stablenum._guard.monitor import Seen
@@ -53,6 +54,8 @@ class Call:
     assertions: checkify.Error | None = None
     consumed: Sequence[jax.Array] = ()
     number: int = 0
+    dump: Folder | None = None
+    dump_problem: str | None = None
 
     def release(self) -> None:
         for x in self.consumed:

@@ -6,10 +6,10 @@ import dataclasses
 import numbers
 import operator
 import os
-import pathlib
 from collections.abc import Callable
 from typing import Any
 
+from stablenum._dump.folders import dump_folder
 from stablenum._step.policy import Policy
 
 
@@ -36,8 +36,6 @@ class Settings:
             raise TypeError(f"`on_error` must be a function of the error, such as `print`, not {on_error!r}.")
         if dump is not None and not isinstance(dump, (str, os.PathLike)):
             raise TypeError(f"`dump` must be the path of a folder, not {dump!r}.")
-        if dump is not None and "://" in os.fspath(dump):
-            raise ValueError(f"`dump` must be a folder on a mounted file system, not the URL {dump!r}.")
         if not isinstance(self.keep_inputs, bool):
             raise TypeError(f"`keep_inputs` must be True or False, not {self.keep_inputs!r}.")
         if budget is not None and (isinstance(budget, bool) or not isinstance(budget, numbers.Real)):
@@ -46,7 +44,7 @@ class Settings:
             raise ValueError(f"`budget` must be 0 seconds or more, not {budget}.")
         return dataclasses.replace(
             self,
-            dump=None if dump is None else pathlib.Path(dump).expanduser().absolute(),
+            dump=None if dump is None else dump_folder(dump),
             budget=None if budget is None or budget > 1e9 else float(budget),
             **{name: _count(name, getattr(self, name)) for name in ("max_dumps", "first_step", "lag")},
         )

@@ -62,7 +62,11 @@ def is_machinery(file: str) -> bool:
 def _codes(node: Node) -> list[tuple[types.CodeType, int]]:
     traceback = node.eqn.source_info.traceback
     codes = list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
-    if node.parent and node.parent.name == "jit" and _is_jax(node.parent.bodies[0].jaxpr.debug_info.func_filename):
+    if (
+        node.parent
+        and node.parent.name == "jit"
+        and _is_jax(node.parent.bodies[0].jaxpr.debug_info.func_filename)
+    ):
         # A function of JAX that was first traced while a jaxpr was being evaluated has the frames of that
         # jaxpr's equation, and JAX caches them for every later caller.
         files = (code.co_filename for code, _ in reversed(codes) if not is_machinery(code.co_filename))
@@ -77,7 +81,10 @@ def _is_jax(file: str | None) -> bool:
 def own_frames(node: Node) -> list[Frame]:
     """Returns the frames of the node's equation, innermost first. They end where its jaxpr began."""
     traceback = node.eqn.source_info.traceback
-    return [Frame(c.co_filename, traceback.code_addr2line(c, address), c.co_qualname) for c, address in _codes(node)]
+    return [
+        Frame(c.co_filename, traceback.code_addr2line(c, address), c.co_qualname)
+        for c, address in _codes(node)
+    ]
 
 
 def is_called_by_user(node: Node) -> bool:

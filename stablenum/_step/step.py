@@ -69,6 +69,14 @@ class Step:
         """Returns the arguments of `fn` for a call of the step."""
         return (*self._args, *args), self._kwargs | kwargs
 
+    @property
+    def name(self) -> str:
+        return getattr(self.fn, "__qualname__", type(self.fn).__qualname__)
+
+    def argument_names(self, count: int) -> list[str]:
+        """Names the first positional arguments that the step's caller passes."""
+        return flatten.argument_names(self.fn, len(self._args) + count)[len(self._args) :]
+
     def unbound(self) -> Step:
         """Returns the step that `fn` is by itself."""
         return Step(self.fn if self.is_compiled else jax.jit(self.fn), self.policy)

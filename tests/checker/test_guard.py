@@ -128,7 +128,7 @@ def test_a_pattern_that_matches_nothing_lists_the_paths():
         {"allow_inf": [1]},
         {"on_error": "warn"},
         {"dump": True},
-        {"dump": "gs://b"},
+        {"keep_inputs": 0},
         {"lag": -1},
         {"first_step": 0.5},
     ],

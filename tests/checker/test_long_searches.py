@@ -10,11 +10,12 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import stablenum as sn
+from stablenum._guard import evidence
 from stablenum._guard.runner import Runner
 from stablenum._replay import clock
 from stablenum._replay.findings import HostFindings
 from stablenum._replay.host import HostOperations
-from tests.support import failure, four_devices, mesh
+from tests.support import compilations, failure, four_devices, mesh
 
 BAD = jnp.array([1.0, -4.0])
 
@@ -29,6 +30,28 @@ def release():
     event = threading.Event()
     yield event
     event.set()
+
+
+def test_the_inputs_are_saved_before_anything_is_compiled(tmp_path, monkeypatch, capsys):
+    guarded, seen = sn.guard(jax.jit(lambda x: jnp.arccosh(x), donate_argnums=0), dump=tmp_path), []
+    good, bad = jnp.ones(11), jnp.zeros(11)
+    guarded(good)
+
+    def begin(*args, begin=evidence.begin_dump):
+        seen.extend((folder := begin(*args), list(compiled), capsys.readouterr().err))
+        assert sn.load_dump(folder).inputs[0][0].tolist() == [0] * 11
+        return folder
+
+    monkeypatch.setattr(evidence, "begin_dump", begin)
+    with compilations() as compiled, pytest.raises(sn.NonFiniteError) as caught:
+        guarded(bad)
+    assert seen[:2] == [caught.value.dump, []] and "step 1 went bad in out" in seen[2]
+    assert sn.load_dump(tmp_path).report.origin.primitive == "acosh"
+
+
+def test_a_meant_infinity_writes_no_dump(tmp_path, capsys):
+    sn.guard(lambda x: jnp.where(x < 0, jnp.inf, 2 * x), dump=tmp_path)(BAD)
+    assert (list(tmp_path.iterdir()), capsys.readouterr().err) == ([], "")
 
 
 def test_a_budget_ends_a_search_that_hangs(release, monkeypatch):

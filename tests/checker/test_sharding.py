@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import stablenum as sn
 from stablenum._replay.host import HostOperations
+from tests.checker import killed_hosts
 from tests.support import ROOT, assert_close, blamed, failure, finish, four_devices, mesh, start_python
 
 X = jnp.ones((8, 4)).at[5, 3].set(-1)
@@ -102,14 +103,32 @@ def test_pmap_with_a_static_argument_and_a_watch(driver):
     assert blamed(f, X[4:], 2).shard == {"replica": 1}
 
 
-@pytest.mark.slow
-def test_two_processes_fail_at_the_same_step_with_the_same_origin(tmp_path):
+def start_two_hosts(script, folder):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    processes = [
-        start_python(ROOT / "tests/checker/two_hosts.py", port, i, tmp_path, devices=2) for i in range(2)
-    ]
+    return [start_python(ROOT / "tests/checker" / script, port, i, folder, devices=2) for i in range(2)]
+
+
+@pytest.mark.slow
+def test_a_run_on_two_processes_that_is_killed_in_the_search_leaves_its_inputs(tmp_path):
+    first, second = start_two_hosts("killed_hosts.py", tmp_path)
+    with first, second:
+        try:
+            assert all("searching\n" in iter(process.stdout.readline, "") for process in (first, second))
+        finally:
+            first.kill(), second.kill()
+        assert "step 3 went bad in out" in first.stderr.read()
+    shown = finish(start_python("-m", "stablenum", "show", tmp_path, devices=3))
+    assert "never ended" in shown and "batch/x" in shown
+    (w, batch), _ = sn.load_dump(tmp_path).inputs
+    assert_close(w, jnp.full(8, 3.0))
+    assert sn.diagnose(killed_hosts.step, w, batch).origin.index == (6,)
+
+
+@pytest.mark.slow
+def test_two_processes_fail_at_the_same_step_with_the_same_origin(tmp_path):
+    processes = start_two_hosts("two_hosts.py", tmp_path)
     try:
         results = [[line for line in finish(p).splitlines() if line.startswith("lag")] for p in processes]
     finally:

@@ -28,6 +28,12 @@ def main(port, rank, folder):
             origin = error.report.origin
             assert error.dump, error.__notes__
             print(f"lag {lag}: step {error.step} {origin.primitive} {origin.index} {origin.shard}")
+    try:
+        sn.guard(jax.jit(step), budget=0)(w, -w)
+    except sn.NonFiniteError as error:
+        assert error.report.origin is None and "budget" in error.report.notes[0], error
+    else:
+        raise AssertionError("no failure")
 
 
 if __name__ == "__main__":
