@@ -11,6 +11,7 @@ nav:
   - functions.md
   - layers.md
   - optax.md
+  - loss-scaling.md
   - stabilize.md
   - performance.md
   - limits.md

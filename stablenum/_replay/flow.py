@@ -64,12 +64,23 @@ def _move(op: Operation, **changes: Any) -> list[Any]:
 
 def _extremum(rule: Rule, sign: int, op: Operation) -> list[Any]:
     """Lets a maximum (sign 1) or a minimum (-1) ignore the infinities that lost."""
+    if jnp.iscomplexobj(op.outs[0]) and rule in (_reduce, _together):  # Here even a NaN can lose.
+        out = jnp.expand_dims(op.outs[0], op.eqn.params["axes"]) if rule is _reduce else op.outs[0]
+        pairs = zip(op.values, op.tags, strict=True)
+        return rule(
+            op._replace(tags=[t if t is None else jnp.where(_same(x, out), t, NONE) for x, t in pairs])
+        )
     loser = -sign * jnp.inf
     winners = [
         None if tag is None else jnp.where(widen(x) == loser, NONE, tag)
         for x, tag in zip(op.values, op.tags, strict=True)
     ]
     return [jnp.where(widen(op.outs[0]) == loser, rule(op)[0], rule(op._replace(tags=winners))[0])]
+
+
+def _same(x: jax.Array, y: jax.Array) -> jax.Array:
+    real, imag = ((a == b) | (jnp.isnan(a) & jnp.isnan(b)) for a, b in ((x.real, y.real), (x.imag, y.imag)))
+    return real & imag
 
 
 def _or_wider(op: Operation, exact: Tag, wider: Tag) -> list[Any]:

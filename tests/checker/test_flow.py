@@ -123,6 +123,14 @@ def test_a_maximum_inherits_from_the_winner_alone():
     assert failure(f, jnp.zeros(1)).report.origin.primitive == "div"
 
 
+def test_a_complex_maximum_inherits_from_the_nan_that_won():
+    def f(a, b):
+        return lax.complex(jnp.log(a) + jnp.sqrt(b), jnp.arange(2.0)).max()
+
+    a, b = jnp.array([-1.0, 1.0]), jnp.array([1.0, -1.0])
+    assert failure(f, a, b).report.origin.primitive == ["log", "sqrt"][int(jax.jit(f)(a, b).imag)]
+
+
 def _primitive():
     flip = jax.extend.core.Primitive("flip_and_root")
     flip.def_abstract_eval(lambda x: x)
