@@ -92,7 +92,8 @@ def as_html(opened: read.Opened, rows: list[dict[str, Any]]) -> str:
     page = (
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>stablenum dump</title><style>'
         ":root{color-scheme:light dark;font-family:system-ui}body>table{margin:1em}"
-        "td{padding:.15em 1em .15em 0}#arrays tr:first-child{font-weight:bold}#arrays{margin:1em}</style><body>"
+        "td{padding:.15em 1em .15em 0}#arrays tr:first-child{font-weight:bold}"
+        "#arrays{margin:1em}</style><body>"
         f'{render.html(opened.report)}{table(_facts(opened))}<div id="arrays">{table(_table(rows))}</div>'
         "</body></html>"
     )

@@ -38,11 +38,12 @@ class Judge:
 
     def error_of(self, call: Call) -> Exception | None:
         """Waits for a call, and returns its error. A call that has passed gives up what it has donated."""
-        with undisturbed():
-            bad = self._letting_errors_through(self._runner.failed_checks, call)
-            assertion = foreign_errors.failed_assertion(call.assertions)
-            if (bad or assertion) and (error := self._investigate(call, bad, assertion)):
-                return error
+        if not (call.seen is None and self._runner.is_finite(call)):
+            with undisturbed():
+                bad = self._letting_errors_through(self._runner.failed_checks, call)
+                assertion = foreign_errors.failed_assertion(call.assertions)
+                if (bad or assertion) and (error := self._investigate(call, bad, assertion)):
+                    return error
         call.release()
         return None
 

@@ -16,6 +16,7 @@ from stablenum import _finite
 from stablenum._finite import Severity
 from stablenum._guard import monitor
 from stablenum._guard.copies import Copies
+from stablenum._guard.recycling import Recycler
 from stablenum._replay.search import Explainer
 from stablenum._step.snapshot import Snapshot
 from stablenum._step.traced import Check, TracedStep
@@ -47,6 +48,7 @@ class Plan:
       followed: the checks in which an infinity may be meant, so that the program tells the two kinds apart.
       excused: those in which any infinity passes.
       strict: the positions of the checked outputs in which an infinity calls for a look.
+      exact: those of them at which the recycler's executable takes that look itself.
     """
 
     def __init__(self, step: TracedStep, frozen: Snapshot) -> None:
@@ -54,6 +56,8 @@ class Plan:
         self.followed: tuple[Check, ...] = ()
         self.excused: frozenset[Check] = frozenset()
         self.has_run = False
+        self.recycler: Recycler | None = None
+        self.exact: tuple[int, ...] = ()
         self._update()
 
     def _update(self) -> None:

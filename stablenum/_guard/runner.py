@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
 
-from stablenum import _finite
+from stablenum import _compat, _finite
 from stablenum._dump.folders import Folder
 from stablenum._finite import Severity
-from stablenum._guard import donation
+from stablenum._guard import donation, recycling
 from stablenum._guard.monitor import Seen
 from stablenum._guard.plan import Plan, measure
+from stablenum._guard.recycling import Recycler
 from stablenum._guard.settings import Settings
 from stablenum._replay.search import undisturbed
 from stablenum._step import nnx
@@ -53,11 +54,14 @@ class Call:
     followed: tuple[Check, ...] = ()
     assertions: checkify.Error | None = None
     consumed: Sequence[jax.Array] = ()
+    recycler: Recycler | None = None
     number: int = 0
     dump: Folder | None = None
     dump_problem: str | None = None
 
     def release(self) -> None:
+        if self.recycler and self.recycler.take(self.consumed):
+            return
         for x in self.consumed:
             if not x.is_deleted():
                 x.delete()
@@ -78,14 +82,14 @@ class Runner:
     def __init__(self, step: Step, settings: Settings, executable: Callable[..., Any] | None = None) -> None:
         self.step, self._settings = step, settings
         self._executable = executable or step.fn
+        self._may_recycle = settings.keep_inputs and executable is None and _compat.is_jit(step.fn)
         self._obstacles: dict[Layout, Untraceable] = {}
         self._warned = False
         self.pinned: dict[Layout, Plan] = {}
 
-        # JAX's own cache holds the plans, so that they go by all that a trace does. The scalar shows whether
-        # the call is inside a transformation.
-        def find_plan(layout: Layout, *arrays: Any) -> tuple[Plan, jax.Array]:
-            return Plan(step.trace(layout, arrays), step.watch(layout)), jnp.zeros((), bool)
+        # JAX's own cache holds the plans, so that they go by all that a trace does.
+        def find_plan(layout: Layout, *arrays: Any) -> Plan:
+            return Plan(step.trace(layout, arrays), step.watch(layout))
 
         self._find_plan: Any = jax.jit(find_plan, static_argnums=0)
 
@@ -114,6 +118,8 @@ class Runner:
         except Exception as error:
             call.undo()
             raise StepRaised(call, error) from None
+        if isinstance(call.sums, jax.core.Tracer):
+            raise inside_transformation()
         return call
 
     def _plan(self, flat: FlatCall) -> Plan:
@@ -123,9 +129,7 @@ class Runner:
             raise self._obstacles[flat.layout]
         if self.pinned and (plan := self.pinned.get(flat.layout)) and plan.step.takes(flat.arrays):
             return plan
-        plan, probe = self._find_plan(flat.layout, *flat.arrays)
-        if isinstance(probe, jax.core.Tracer):
-            raise inside_transformation()
+        plan = self._find_plan(flat.layout, *flat.arrays)
         if plan.frozen.changed():
             raise Untraceable("that `self` or an argument is an object that has changed since the last call")
         return plan
@@ -135,7 +139,9 @@ class Runner:
         if not plan.has_run and not self._settings.can_always_replay:
             with undisturbed():
                 plan.expect_infinities(arrays)
-        plan.has_run = True
+        recycled, plan.has_run = self._run_recycling(call, plan), True
+        if recycled:
+            return
         donated = step.placement.donated if self._settings.keep_inputs else ()
         given = donation.with_copies(arrays, donated, step.placement.inputs) if donated else arrays
         if plan.is_rewritten:
@@ -157,6 +163,28 @@ class Runner:
         exact = plan.strict if self._settings.lag else ()
         call.sums, severities = measure(exact, call.outputs)
         call.exact = exact, severities
+
+    def _run_recycling(self, call: Call, plan: Plan) -> bool:
+        if not self._may_recycle or plan.is_rewritten:
+            return False
+        step, layout = plan.step, call.flat.layout
+        if not plan.has_run and recycling.suits(step):
+            exact = plan.strict if self._settings.lag else ()
+
+            def check(outs: list[jax.Array]) -> Any:
+                return measure(exact, [outs[check.position] for check in step.outputs])
+
+            plan.recycler = Recycler(
+                step, lambda arrays: self._call(FlatCall(layout, arrays, None), None), check
+            )
+            plan.exact = exact
+        if not (plan.recycler and (ran := plan.recycler.run(call.flat.arrays))):
+            return False
+        call.result, (call.sums, severities), call.consumed = ran
+        outs = jax.tree.leaves(call.result)
+        call.checks, call.outputs = step.outputs, [outs[check.position] for check in step.outputs]
+        call.exact, call.recycler = (plan.exact, severities), plan.recycler
+        return True
 
     def _call(self, flat: FlatCall, inputs: Inputs | None) -> Any:
         """Calls the user's own step on `inputs`, or else on the arrays of `flat`."""
@@ -202,6 +230,13 @@ class Runner:
             call.exact = infinite, _finite.read_severities([call.outputs[i] for i in infinite])
 
     # The outcome.
+
+    def is_finite(self, call: Call) -> bool:
+        """Waits for a call, and tells if it has plainly passed. It is brief, as the device is then idle."""
+        if call.plan is None or call.plan.step.jaxpr.effects or call.plan.step.has_side_effects:
+            return False
+        with jax.transfer_guard_device_to_host("allow"):
+            return math.isfinite(sum(np.asarray(call.sums).tolist()))
 
     def failed_checks(self, call: Call) -> dict[Check, Severity]:
         """Waits for a call. Returns the checks that it failed, unless the replay finds an infinity meant."""

@@ -123,7 +123,7 @@ def outside_domain(facts: Facts, domain: Domain) -> str:
 def at_singular_slope(facts: Facts, domain: Domain) -> str:
     """The hint for a value that exists and a slope that does not."""
     if name := replacement(facts, domain):
-        wrong = "which is wrong if the whole function is smooth here, as a rotation at rest is"
+        wrong = "which is wrong if the whole function is smooth, as a rotation at rest is"
         return offer(facts, name, f"a zero slope here, {wrong}")
     return "keep the operand away from this point"
 
