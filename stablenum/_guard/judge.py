@@ -44,7 +44,7 @@ class Judge:
                 assertion = foreign_errors.failed_assertion(call.assertions)
                 if (bad or assertion) and (error := self._investigate(call, bad, assertion)):
                     return error
-        call.release()
+        call.release(is_latest=not self._settings.lag)
         return None
 
     def diagnose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:

@@ -6,6 +6,7 @@ would be as slow as a copy, for their page faults. An accelerator copies quickly
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from stablenum._step.traced import TracedStep
 
 # Donated to the identity, arrays are deleted as the step would have deleted them, and their memory stays.
 _take_over = jax.jit(lambda arrays: arrays, donate_argnums=0)
+_kind = operator.attrgetter("sharding", "committed")
 
 
 def suits(step: TracedStep) -> bool:
@@ -55,23 +57,31 @@ class Recycler:
 
         self._run = jax.jit(recycling_step, donate_argnums=0, keep_unused=True)
 
-    def run(self, arrays: Sequence[Any]) -> tuple[Any, Any, list[jax.Array]] | None:
-        """Returns the result, its measures and the arrays that the step has used up, or None if it cannot."""
+    def run(self, arrays: Sequence[Any]) -> tuple[Any, Any, list[jax.Array], bool] | None:
+        """Runs the step, or returns None if these arrays do not suit.
+
+        Returns:
+          The result, its measures, the arrays that the step has used up, and whether they can be spares.
+        """
         donated = [arrays[i] for i in self._positions]
-        kinds = [(x.sharding, x.committed) if isinstance(x, jax.Array) else None for x in donated]
+        try:
+            kinds = list(map(_kind, donated))
+        except AttributeError:  # One is no JAX array.
+            return None
         if kinds != self._kinds:
-            if not all(kind and is_on_one_cpu(x) for kind, x in zip(kinds, donated, strict=True)):
+            if not all(map(is_on_one_cpu, donated)):
                 return None
             self._kinds, self._spares = kinds, []
         spares, self._spares = self._spares or donation.with_copies(donated, range(len(donated)), None), []
         result, measures = self._run(spares, *arrays)
-        return result, measures, [x for x, spare in zip(donated, spares, strict=True) if spare.is_deleted()]
+        consumed = [x for x, spare in zip(donated, spares, strict=True) if spare.is_deleted()]
+        return result, measures, consumed, len(set(map(id, consumed))) == len(donated)
 
-    def take(self, consumed: Sequence[jax.Array]) -> bool:
-        """Takes over what a call that has passed has used up, if that makes a whole set of spares."""
-        whole = len(set(map(id, consumed))) == len(self._positions) and not any(
-            map(donation.is_gone, consumed)
-        )
-        if whole := whole and [(x.sharding, x.committed) for x in consumed] == self._kinds:
-            self._spares = _take_over(list(consumed))
-        return whole
+    def take(self, consumed: Sequence[jax.Array], is_latest: bool) -> bool:
+        """Takes over what a call that has passed has used up. After a later call, that may be gone."""
+        if not is_latest and (
+            any(map(donation.is_gone, consumed)) or list(map(_kind, consumed)) != self._kinds
+        ):
+            return False
+        self._spares = _take_over(list(consumed))
+        return True

@@ -59,8 +59,8 @@ class Call:
     dump: Folder | None = None
     dump_problem: str | None = None
 
-    def release(self) -> None:
-        if self.recycler and self.recycler.take(self.consumed):
+    def release(self, is_latest: bool) -> None:
+        if self.recycler and self.consumed and self.recycler.take(self.consumed, is_latest):
             return
         for x in self.consumed:
             if not x.is_deleted():
@@ -180,10 +180,10 @@ class Runner:
             plan.exact = exact
         if not (plan.recycler and (ran := plan.recycler.run(call.flat.arrays))):
             return False
-        call.result, (call.sums, severities), call.consumed = ran
+        call.result, (call.sums, severities), call.consumed, is_whole = ran
         outs = jax.tree.leaves(call.result)
         call.checks, call.outputs = step.outputs, [outs[check.position] for check in step.outputs]
-        call.exact, call.recycler = (plan.exact, severities), plan.recycler
+        call.exact, call.recycler = (plan.exact, severities), plan.recycler if is_whole else None
         return True
 
     def _call(self, flat: FlatCall, inputs: Inputs | None) -> Any:

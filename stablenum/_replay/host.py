@@ -199,10 +199,13 @@ class HostOperations(SiteEvaluator[Tagged]):
         """Returns to the host an array that is the same on all shards."""
         return np.asarray(self.kernels.get(fn, static, self.region, agreed=True)(*args))
 
+    def _is_readable(self, value: Any) -> bool:
+        return not self.region and isinstance(value, jax.Array) and is_on_one_cpu(value)
+
     def severity(self, value: Any) -> int:
         if isinstance(value, Filled):
             return Severity.NAN
-        if not self.region and (not isinstance(value, jax.Array) or is_on_one_cpu(value)):
+        if self._is_readable(value) or not (self.region or isinstance(value, jax.Array)):
             return host_severity(value)
         return int(self.read(host_kernels.worst_element, None, value))
 
@@ -390,9 +393,13 @@ class HostOperations(SiteEvaluator[Tagged]):
         width = self._width(site, box.maker) if site else 1
         bits = FOCUS | NAN if site in self.aim.outranking else NONE
         numbers = np.array([self._clock, width > 1, bits, *self._ranking], np.uint32)
-        static = rule, self.options.coarse
-        tag, summary = self.compute(host_kernels.tag_result, static, box.value, box.tag, operands, numbers)
-        news = host_kernels.News(*np.asarray(summary.array))
+        given, coarse = (box.value, box.tag, operands, numbers), self.options.coarse
+        if self._is_readable(box.value) and not coarse:
+            tag = self.compute(host_kernels.tag_result, rule, *given)
+            news = host_kernels.news_on_host(box.value, tag, self._clock)
+        else:
+            tag, summary = self.compute(host_kernels.tag_result_and_news, (rule, coarse), *given)
+            news = host_kernels.News(*np.asarray(summary.array))
         if not news.worst:
             return box._replace(tag=None)
         if site:

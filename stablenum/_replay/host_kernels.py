@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from stablenum._finite import Severity, severity, widen
+from stablenum._finite import Severity, host_severity, severity, widen
 from stablenum._jaxpr.evaluate import bind, select_lanes
 from stablenum._jaxpr.sites import holds_floats
 from stablenum._mesh import largest, manual_axes, spread_like, vary
@@ -85,22 +86,37 @@ class News(NamedTuple):
 
 
 def tag_result(
+    site: rules.SiteRule, out: jax.Array, tag: Tag | None, values: list[jax.Array], numbers: jax.Array
+) -> Tag:
+    """`numbers` holds a stamp and a ranking, as each array costs a transfer to every device."""
+    number, stride = numbers[:2].astype(jnp.int32)
+    stamp = rules.Stamp(number, stride, numbers[2])
+    return rules.tag_result(site, out, tag, values, stamp, Ranking(*numbers[3:]))
+
+
+def tag_result_and_news(
     static: tuple[rules.SiteRule, bool],
     out: jax.Array,
     tag: Tag | None,
     values: list[jax.Array],
     numbers: jax.Array,
 ) -> tuple[Tag | None, ForHost]:
-    """`numbers` holds a stamp and a ranking, as each array costs a transfer to every device."""
     (site, coarse), x = static, widen(out)
-    number, stride = numbers[:2].astype(jnp.int32)
-    tag = rules.tag_result(
-        site, out, tag, values, rules.Stamp(number, stride, numbers[2]), Ranking(*numbers[3:])
-    )
-    born = (tag != 0) & (tag & tags.NUMBER <= tags.encode(number))
-    lanes = News(tag, ~tag, born, jnp.where(jnp.isnan(x), Severity.NAN.value, jnp.isinf(x).astype(jnp.int32)))
+    tag = tag_result(site, out, tag, values, numbers)
+    worst = jnp.where(jnp.isnan(x), Severity.NAN.value, jnp.isinf(x).astype(jnp.int32))
+    lanes = News(tag, ~tag, _is_born(tag, numbers[0].astype(jnp.int32)), worst)
     news = tags.largest_together([spread_like(lane.astype(jnp.uint32), tag) for lane in lanes])
     return _gathered(coarse, tag), ForHost(largest(jnp.stack(news), manual_axes()))
+
+
+def news_on_host(out: jax.Array, tag: Tag, number: int) -> News:
+    """For arrays in host memory. Compiling that reduction would take as long as compiling the tags."""
+    found = np.asarray(tag)
+    return News(found.max(), ~found.min(), _is_born(found, np.int32(number)).any(), host_severity(out))
+
+
+def _is_born(tag: Any, number: Any) -> Any:
+    return (tag != 0) & (tag & tags.NUMBER <= tags.encode(number))
 
 
 # What the host reads. Each result is the same on all shards.
