@@ -1,7 +1,7 @@
 import os
 import pathlib
 
-# These must come before JAX starts. Processes that the tests start inherit them.
+# These must come before JAX starts.
 # A real mesh on a machine with no accelerator.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Compiling is most of the tests' time, so a second run reads the executables from disk.

@@ -27,12 +27,8 @@ def failed_assertion(errors: checkify.Error | None) -> Exception | None:
 
 def may_be_from_callback(step: TracedStep, error: Exception) -> bool:
     """While it runs, a step can only raise from a callback."""
-    has_callback = step.holds("pure_callback", "io_callback", "debug_callback")
-    return (
-        has_callback
-        and isinstance(error, (RuntimeError, ValueError))
-        and not _compat.is_out_of_memory(str(error))
-    )
+    at_run_time = isinstance(error, (RuntimeError, ValueError)) and not _compat.is_out_of_memory(str(error))
+    return at_run_time and step.has_callback
 
 
 def as_equinox_raises_it(

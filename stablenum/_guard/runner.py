@@ -233,10 +233,13 @@ class Runner:
 
     def is_finite(self, call: Call) -> bool:
         """Waits for a call, and tells if it has plainly passed. It is brief, as the device is then idle."""
-        if call.plan is None or call.plan.step.jaxpr.effects or call.plan.step.has_side_effects:
+        if call.plan is None or call.plan.step.jaxpr.effects:
             return False
-        with jax.transfer_guard_device_to_host("allow"):
-            return math.isfinite(sum(np.asarray(call.sums).tolist()))
+        try:
+            with jax.transfer_guard_device_to_host("allow"):
+                return math.isfinite(sum(np.asarray(call.sums).tolist()))
+        except (RuntimeError, ValueError):  # The step has raised, which `failed_checks` meets again.
+            return False
 
     def failed_checks(self, call: Call) -> dict[Check, Severity]:
         """Waits for a call. Returns the checks that it failed, unless the replay finds an infinity meant."""

@@ -115,15 +115,16 @@ class TracedStep:
         return bool(self.alarms or self.holds("check") or effects.recordable(self.body))
 
     @functools.cached_property
+    def has_callback(self) -> bool:
+        """Whether it calls back into Python, as a library's own primitive may do inside."""
+        return any(node.name.endswith("_callback") for node in self.unfold(expand=True).walk())
+
+    @functools.cached_property
     def has_side_effects(self) -> bool:
         """Whether a second run could be noticed. A callback that is called pure may not be."""
         prints = any(node.op.kind is Kind.EFFECT and node.name != "check" for node in self.nodes)
-        return (
-            prints
-            or self.changes_a_ref
-            or self.holds("pure_callback", "buffer_callback")
-            or any(node.eqn.params.get("has_side_effect") for node in self.nodes)
-        )
+        declares = any(node.eqn.params.get("has_side_effect") for node in self.nodes)
+        return prints or declares or self.changes_a_ref or self.has_callback
 
     @functools.cached_property
     def changes_a_ref(self) -> bool:
