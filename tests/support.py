@@ -67,7 +67,7 @@ def all_finite(tree):
 def start_python(*args, devices=1, **options):
     """Starts a process on the CPU, since this one may hold the accelerator."""
     env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
-    # Reading the cache logs so much that a process could block on its pipe, and keep its partner waiting.
+    # With the cache on, the first collective of two CPU processes can hang.
     env["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *map(str, args)], env=env, **pipes, **options)

@@ -142,7 +142,9 @@ def _as_written(replay: Replay, node: Node | None, operands: list[Any]) -> tuple
     atom = node.eqn.invars[1]
     while variables([atom]) and (maker := producers.get(atom)) and len(maker.eqn.invars) == 1:
         atom = maker.eqn.invars[0]
-    wrapped = maker is not None and maker.name == "select_n" and source.is_inside_jax_function(maker)
+    last: Sequence[Node | None]
+    last = maker.bodies[0].nodes[-1:] if maker and maker.is_call else [maker]  # JAX 0.10 calls `where`.
+    wrapped = any(node and node.name == "select_n" and source.is_inside_jax_function(node) for node in last)
     return tuple(x - sizes[0] if wrapped and x < 0 else x for x in operands)
 
 
