@@ -49,7 +49,7 @@ def _column(kind: str) -> list[str]:
 
     def healthy(keep_inputs: bool) -> int:
         own, guarded = jax.tree.map(jnp.copy, state), sn.guard(donating, keep_inputs=keep_inputs)
-        return bare + _peak_at(runner, "measure", lambda: guarded(own, (x, *rest)))
+        return bare + _peak_at(runner.Runner, "is_finite", lambda: guarded(own, (x, *rest)))
 
     def fail(bad: jax.Array) -> None:
         try:

@@ -93,6 +93,15 @@ def calls_builtin_rule(function: str) -> bool:
     return function.startswith("standard_jvp")
 
 
+def takes_derivative(function: str) -> bool:
+    """Tells the functions that `jax.grad` and its kin return."""
+    return function.rpartition(".")[2] in ("grad_f", "grad_f_aux", "value_and_grad_f", "jacfun")
+
+
+def is_being_differentiated(x: object) -> bool:
+    return type(x).__name__ in ("JVPTracer", "LinearizeTracer")
+
+
 def is_custom_vjp_frame(function: str) -> bool:
     return "custom_vjp" in function
 

@@ -1,4 +1,4 @@
-"""What stablenum knows about each primitive: one row for each, and no other list of them.
+"""What stablenum knows about each primitive: one row for each, from which the lists are derived.
 
 Rows go by name, because JAX does not export every primitive and some exist in one version only.
 """
@@ -53,7 +53,6 @@ class Op:
       extremum: 1 for a maximum and -1 for a minimum, whose losers are not passed on.
       body: for a call, the parameter that holds its jaxpr.
       own_rule: whether a call has a derivative rule of its own, so that its body is never differentiated.
-      linear: whether its derivative has no coefficient that could be singular.
       tame: whether it is never the first to leave the finite numbers.
       exact: whether, given room in the result's dtype, each element stays finite, infinite or NaN.
       copies: whether an infinite result is an operand's, perhaps with another sign or dtype.
@@ -71,7 +70,6 @@ class Op:
     extremum: int = 0
     body: str = ""
     own_rule: bool = False
-    linear: bool = False
     tame: bool = False
     exact: bool = False
     copies: bool = False
@@ -89,11 +87,11 @@ def _kind(kind: Kind, **shared: object) -> Callable[..., Op]:
     return lambda **own: Op(kind, **{**shared, **own})  # type: ignore[arg-type]
 
 
-_identity = _kind(Kind.IDENTITY, linear=True, tame=True, copies=True, keeps_zero=True)
-_move = _kind(Kind.MOVE, flow="move", linear=True, tame=True, copies=True, keeps_zero=True)
+_identity = _kind(Kind.IDENTITY, tame=True, copies=True, keeps_zero=True)
+_move = _kind(Kind.MOVE, flow="move", tame=True, copies=True, keeps_zero=True)
 _choice = _kind(Kind.CHOICE, tame=True, copies=True, keeps_zero=True)
 _each = _kind(Kind.ELEMENTWISE, flow="elementwise")
-_sum = _kind(Kind.REDUCTION, linear=True, grows=True, keeps_zero=True)
+_sum = _kind(Kind.REDUCTION, grows=True, keeps_zero=True)
 _product = _kind(Kind.PRODUCT, sums=True, grows=True, keeps_zero=True)
 _matrix = _kind(Kind.MATRIX, flow="matrix")
 
@@ -136,8 +134,8 @@ _ROWS: dict[str, Op] = {
     "maybe_set select_if_vmap": _move(),  # Equinox's.
     "gather": _move(flow="gather", tame=False),  # An index out of range gives NaN.
     "clamp": _choice(flow="clamp"),
-    "sort": _choice(flow="sort", linear=True),
-    "top_k approx_top_k": _choice(flow="top_k", linear=True),
+    "sort": _choice(flow="sort"),
+    "top_k approx_top_k": _choice(flow="top_k"),
     "max": _choice(flow="elementwise", extremum=1),
     "min": _choice(flow="elementwise", extremum=-1),
     "reduce_max": _choice(flow="reduce", extremum=1),
@@ -150,22 +148,20 @@ _ROWS: dict[str, Op] = {
     "scatter-min": _choice(flow="scatter", extremum=-1),
     "pmax": _choice(flow="collective", extremum=1),
     "pmin": _choice(flow="collective", extremum=-1),
-    "neg": _each(linear=True, tame=True, exact=True, keeps_zero=True),
-    "conj": _each(linear=True, tame=True, exact=True, copies=True),
-    "real imag complex": _each(linear=True, tame=True, copies=True),
-    "floor ceil round": _each(linear=True, tame=True, exact=True),
-    "sign": _each(linear=True, tame=True, keeps_zero=True),
+    "neg": _each(tame=True, exact=True, keeps_zero=True),
+    "conj": _each(tame=True, exact=True, copies=True),
+    "real imag complex": _each(tame=True, copies=True),
+    "floor ceil round": _each(tame=True, exact=True),
+    "sign": _each(tame=True, keeps_zero=True),
     "tanh erf atan asinh": _each(tame=True, keeps_zero=True),
     "bessel_i0e bessel_i1e": _each(tame=True),
     "logistic erfc": _each(tame=True, underflows=True),
     "abs": _each(exact=True, copies=True, keeps_zero=True, log2_size=_size_of_operand),
     "convert_element_type": _each(
-        linear=True, exact=True, copies=True, underflows=True, keeps_zero=True, log2_size=_size_of_operand
+        exact=True, copies=True, underflows=True, keeps_zero=True, log2_size=_size_of_operand
     ),
-    "reduce_precision": _each(
-        linear=True, copies=True, underflows=True, keeps_zero=True, log2_size=_size_of_operand
-    ),
-    "add add_any sub": _each(linear=True, keeps_zero=True, log2_size=_size_of_sum),
+    "reduce_precision": _each(copies=True, underflows=True, keeps_zero=True, log2_size=_size_of_operand),
+    "add add_any sub": _each(keeps_zero=True, log2_size=_size_of_sum),
     "mul": _each(underflows=True, keeps_zero=True, log2_size=lambda x, y, **_: _log2(x) + _log2(y)),
     "square": _each(underflows=True, keeps_zero=True, log2_size=_size_of_square),
     "one_minus_square": _each(log2_size=_size_of_square),
@@ -225,9 +221,9 @@ _ROWS: dict[str, Op] = {
     "psum psum_invariant": _sum(flow="collective"),
     "reduce_scatter": _sum(flow="reduce_scatter"),
     "fft": _sum(flow="fft"),
-    "reduce_prod": _sum(flow="reduce", linear=False, underflows=True),
-    "cumprod": _sum(flow="cumulative", linear=False, underflows=True),
-    "scatter-mul scatter-apply": _sum(flow="scatter", linear=False, underflows=True),
+    "reduce_prod": _sum(flow="reduce", underflows=True),
+    "cumprod": _sum(flow="cumulative", underflows=True),
+    "scatter-mul scatter-apply": _sum(flow="scatter", underflows=True),
     "cumlogsumexp": Op(Kind.REDUCTION, flow="cumulative"),
     "reduce reduce_window": Op(Kind.REDUCTION, flow="variadic", grows=True),
     "select_and_gather_add": Op(Kind.REDUCTION, flow="window", copies=True),
@@ -281,3 +277,7 @@ UNKNOWN = Op(Kind.OPAQUE)
 
 def op_of(name: str) -> Op:
     return OPS.get(name, UNKNOWN)
+
+
+def names_where(test: Callable[[Op], bool]) -> tuple[str, ...]:
+    return tuple(name for name, op in OPS.items() if test(op))

@@ -77,6 +77,14 @@ def test_frames():
     assert any(map(effects.quiet_branch, nodes(lambda x: eqx.error_if(x, x < 0, "negative"), 1.0)))
 
 
+@pytest.mark.parametrize("differentiate", [jax.grad, jax.value_and_grad, jax.jacfwd])
+def test_derivatives(differentiate):
+    seen = []
+    differentiate(lambda x: seen.append(_compat.is_being_differentiated(x)) or x)(1.0)
+    assert seen == [True] and not _compat.is_being_differentiated(jnp.ones(()))
+    assert any(_compat.takes_derivative(name) for _, name in frames(differentiate(jax.lax.sin), 1.0))
+
+
 def test_error_texts():
     variable = nnx.Variable(jnp.zeros(()))
     errors = [

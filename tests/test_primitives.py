@@ -99,3 +99,10 @@ def test_an_overflow_in_a_ragged_product_has_its_true_size():
 
     origin = blamed(f, jnp.full((3, 4), 200, jnp.float16), jnp.full((2, 4, 5), 250, jnp.float16))
     assert origin.cause == "float16 overflow" and "2e5" in origin.details["True size"]
+
+
+def test_stabilize_keeps_the_transpose_of_a_linear_call():
+    def loss(x):
+        return jax.custom_derivatives.linear_call(lambda _, t: 2 * t, lambda _, t: 7 * t, (), x).sum()
+
+    assert jax.grad(sn.stabilize(loss))(jnp.ones(2)).tolist() == [7, 7]

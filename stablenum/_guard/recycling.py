@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
 from jax.interpreters import partial_eval
 
 from stablenum import _compat
@@ -53,7 +52,7 @@ class Recycler:
 
         def recycling_step(spares: list[jax.Array], *arrays: jax.Array) -> tuple[Any, Any]:
             result = call(arrays)
-            return result, check(lax.optimization_barrier(jax.tree.leaves(result)))
+            return result, check(jax.tree.leaves(result))
 
         self._run = jax.jit(recycling_step, donate_argnums=0, keep_unused=True)
 

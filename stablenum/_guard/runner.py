@@ -172,7 +172,8 @@ class Runner:
             exact = plan.strict if self._settings.lag else ()
 
             def check(outs: list[jax.Array]) -> Any:
-                return measure(exact, [outs[check.position] for check in step.outputs])
+                # The barrier keeps the compiler from fusing the check into the step.
+                return measure(exact, jax.lax.optimization_barrier([outs[c.position] for c in step.outputs]))
 
             plan.recycler = Recycler(
                 step, lambda arrays: self._call(FlatCall(layout, arrays, None), None), check
@@ -299,7 +300,9 @@ class Runner:
         """Returns the plan of the trace that ran, which is a newer one if its cache has been cleared."""
         plan = call.plan
         assert plan is not None
-        if self.pinned or (step := self.step.trace_in_use(call.flat, plan.step)) is plan.step:
+        if self.pinned or plan.is_rewritten or plan.recycler:  # These executables are made from the plan.
+            return plan
+        if (step := self.step.trace_in_use(call.flat, plan.step)) is plan.step:
             return plan
         self._find_plan.clear_cache()
         return Plan(step, plan.frozen)

@@ -1,1 +1,1 @@
-"""Reading and evaluating jaxprs. The tracer and `stabilize` both build on this."""
+"""Reading and evaluating jaxprs. The replay and `stabilize` both build on this."""

@@ -18,7 +18,8 @@ from stablenum._mesh import largest, manual_axes, spread_like
 from stablenum._primitives import Kind
 from stablenum._replay import flow, operands, rules, tags
 from stablenum._replay.describe import at, position
-from stablenum._replay.host import Event, HostOperations, Maker
+from stablenum._replay.host import HostOperations
+from stablenum._replay.records import Event, Maker
 from stablenum._report.facts import Birthplace
 
 Sought = Literal["zero", "negative"]

@@ -18,10 +18,11 @@ from stablenum._jaxpr.sites import Site
 from stablenum._replay import birthplace, compiled, host_kernels, tags
 from stablenum._replay.compiled import Followed, Query
 from stablenum._replay.describe import Fault
-from stablenum._replay.host import MOST_ORIGINS, Aim, Birth, Unsuited
+from stablenum._replay.host import MOST_ORIGINS, Unsuited
 from stablenum._replay.host_control import HostReplay
 from stablenum._replay.kernels import Kernels
 from stablenum._replay.operands import Reader
+from stablenum._replay.records import Aim, Birth
 from stablenum._replay.replay import RAISED, Options, Replay, ReplayInputs
 from stablenum._replay.tags import Reached
 from stablenum._step.step import summary

@@ -8,11 +8,9 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import dataclasses
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +26,7 @@ from stablenum._mesh import is_on_one_cpu
 from stablenum._primitives import Kind
 from stablenum._replay import clock, host_kernels, rules, tags
 from stablenum._replay.kernels import Filled, Kernel, Kernels, Region
+from stablenum._replay.records import Aim, Arrival, Birth, Event, Kept, Maker, Tagged, spoilt, spreads_nan
 from stablenum._replay.replay import Options, Replay, ReplayInputs, SiteEvaluator, is_muted
 from stablenum._replay.tags import FOCUS, NAN, NONE, Ranking, Reached
 from stablenum._step.traced import Check
@@ -35,117 +34,6 @@ from stablenum._step.traced import Check
 MOST_ORIGINS = 8
 # Unless asked to, a run numbers no larger array's elements, and keeps half its numbers for later faults.
 _MOST_NUMBERED = 1 << 22
-
-Maker = tuple[int, int]  # Which event of the run made a value, and which of its results that is.
-
-
-class Tagged(NamedTuple):
-    """A value and its tags. None stands for all zeros.
-
-    Attributes:
-      largest: the largest tag, if that is known.
-      mask: if the value was cast from booleans, those and the steps since. XLA turns a product with such a
-        value into a select, which drops a NaN.
-    """
-
-    value: Any
-    tag: Any = None
-    maker: Maker | None = None
-    largest: np.uint32 = ~NONE
-    mask: tuple[Any, tuple[rules.Signature, ...]] | None = None
-
-
-def spoilt(aval: Any, tag: np.uint32, maker: Maker | None = None) -> Tagged:
-    """Returns, in no memory, an array that is NaN throughout for one reason, as after a bad loss."""
-    return Tagged(Filled(aval.dtype.type(np.nan), aval), Filled(tag, aval), maker, tag)
-
-
-def _spreads_nan(node: Node) -> bool:
-    """Tells whether one operand that is NaN throughout makes every result so."""
-    op, avals = node.op, [atom.aval for atom in (*node.eqn.invars, *node.eqn.outvars)]
-    if not all(holds_floats(a) and a.size and np.isnan(_real_nan(a.dtype)) for a in avals):
-        return False
-    if op.kind in (Kind.MOVE, Kind.IDENTITY):
-        return len(node.eqn.invars) == 1 and "axis_name" not in node.eqn.params
-    keeps_nan = not op.drops_nan or bool(
-        node.eqn.params.get("y")
-    )  # Of the whole powers, only the 0th drops it.
-    return keeps_nan and op.flow in ("elementwise", "reduce", "cumulative", "dot")
-
-
-@functools.cache
-def _real_nan(dtype: np.dtype) -> np.float32:
-    """The narrowest dtypes have no NaN, and a complex one has several."""
-    return np.float32(dtype.type(np.nan) if jnp.issubdtype(dtype, jnp.floating) else 0)
-
-
-class Event(NamedTuple):
-    """An operation that has run, or an argument or a constant that has entered."""
-
-    cause: Node | Site
-    makers: tuple[Maker | None, ...] = ()
-
-
-class Kept(NamedTuple):
-    """The arrays of one event."""
-
-    values: list[Any]
-    outs: list[Any]
-    call_operands: list[Any]
-    region: Region | None
-
-
-@dataclasses.dataclass(eq=False)
-class Birth:
-    """The faults that one site made in one iteration.
-
-    Attributes:
-      number: the first of their numbers.
-      width: how many numbers they have: one for each element, or one in all.
-      inexact: an operation that passed them on by the default rule, and why if it has a rule of its own.
-    """
-
-    site: Site
-    maker: Maker
-    iteration: tuple[int, ...]
-    number: int
-    width: int
-    became_nan_at: Node | None = None
-    inexact: tuple[Node, str] | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Aim:
-    """What one run is for.
-
-    Attributes:
-      finds_masked: whether it must see the faults that reach nothing, also in loops.
-      numbered: the births whose elements get a number each. None leaves that to their size.
-      outranking: the sites whose faults are to outrank all others.
-      keep: the events whose arrays are kept. With `stops`, the run ends after the last of them.
-    """
-
-    finds_masked: bool = False
-    numbered: frozenset[Maker] | None = None
-    outranking: frozenset[Site] = frozenset()
-    ranking: Ranking = dataclasses.field(default_factory=Ranking)
-    keep: frozenset[int] = frozenset()
-    stops: bool = False
-
-
-@dataclasses.dataclass
-class Arrival:
-    """What reached one check.
-
-    Attributes:
-      faults: the earliest births, each with the first of its elements that arrived.
-      pattern: for an output, which of its elements are bad.
-    """
-
-    worst: int = 0
-    unrepairable: bool = False
-    faults: dict[Birth, int] = dataclasses.field(default_factory=dict)
-    pattern: int | None = None
 
 
 class Unsuited(Exception):
@@ -351,7 +239,7 @@ class HostOperations(SiteEvaluator[Tagged]):
         whole = [box.largest for box in boxes if isinstance(box.tag, Filled)]
         if (
             not whole
-            or not _spreads_nan(node)
+            or not spreads_nan(node)
             or (tag := max(whole)) < max(box.largest for box in boxes if box.tag is not None)
         ):
             return None

@@ -11,8 +11,9 @@ from stablenum._jaxpr import source
 from stablenum._jaxpr.nodes import Node
 from stablenum._jaxpr.sites import Site, holds_floats
 from stablenum._replay import host_kernels, kernels, skipping
-from stablenum._replay.host import HostOperations, Tagged, Unsuited, spoilt
+from stablenum._replay.host import HostOperations, Unsuited
 from stablenum._replay.kernels import Filled, Kernel, Region
+from stablenum._replay.records import Tagged, spoilt
 from stablenum._replay.replay import RAISED
 from stablenum._replay.skipping import Known, Loop, Progress
 from stablenum._step.traced import Check

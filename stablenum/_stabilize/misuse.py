@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import jax
 
+from stablenum import _compat
 from stablenum._jaxpr import source
 from stablenum._jaxpr.nodes import Body
 
 TRANSFORM = "stabilize"
-_DERIVATIVES = ("grad_f", "grad_f_aux", "value_and_grad_f", "jacfun")
 
 
 def _is_derivative(body: Body) -> bool:
@@ -19,12 +19,12 @@ def _is_derivative(body: Body) -> bool:
     node = next((node for node in body.walk() if not node.bodies), None)
     frames = [frame for level in (node.lineage() if node else ()) for frame in source.own_frames(level)]
     entry = itertools.takewhile(lambda frame: source.is_machinery(frame.file), reversed(frames))
-    return any(frame.function.rpartition(".")[2] in _DERIVATIVES for frame in entry)
+    return any(_compat.takes_derivative(frame.function) for frame in entry)
 
 
 def check_order(body: Body, arrays: Sequence[jax.Array]) -> None:
     """A loss may hold a gradient of its own, so only a bare derivative is certainly a mistake."""
-    if any(type(x).__name__ in ("JVPTracer", "LinearizeTracer") for x in arrays):
+    if any(map(_compat.is_being_differentiated, arrays)):
         return
     transforms = {name for node in body.walk() for name in source.transformations(node)}
     if TRANSFORM in transforms:
