@@ -240,7 +240,7 @@ _ROWS: dict[str, Op] = {
     "reduce_or reduce_and": Op(Kind.LOGIC, flow="reduce"),
     "eq_to le_to lt_to argmax argmin": Op(Kind.LOGIC),
     "jit remat2 compute_on xla_metadata_call fused_call": Op(Kind.CALL, body="jaxpr"),
-    "call closed_call eval_jaxpr": Op(Kind.CALL, body="call_jaxpr"),
+    "call closed_call eval_jaxpr program_order": Op(Kind.CALL, body="call_jaxpr"),
     "custom_jvp_call custom_vjp_call": Op(Kind.CALL, body="call_jaxpr", own_rule=True),
     "composite": Op(Kind.CALL, body="jaxpr", own_rule=True),
     "custom_vmap_call custom_partitioning": Op(Kind.CALL, body="call", own_rule=True),

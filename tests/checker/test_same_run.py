@@ -98,7 +98,7 @@ def observe(kind, donates, watch, wrap, seed):
         new = step(state, x if rng.random() < 0.5 else jnp.asarray(x))
         leaves, treedef = jax.tree.flatten(new)
         # A view of an array would keep it from being donated.
-        values = [jax.device_put(x, jax.devices()[0], may_alias=False).tolist() for x in leaves]
+        values = [jax.jit(jnp.copy)(x).tolist() for x in leaves]
         seen.append((new is state, treedef, values, [(x.format, x.committed, x.weak_type) for x in leaves]))
         state = new
     getattr(step, "flush", int)()
