@@ -302,7 +302,9 @@ def _triangular_solve(op: Operation) -> list[Any]:
     )
     own = jnp.maximum(equations, right)
     exact = lax.cummax(own, along, reverse=(lower != transposed) != left)
-    return _or_wider(op, exact, jnp.max(own, along, keepdims=True, initial=NONE))
+    # A kernel that multiplies by the inverse spreads a NaN of the right side over the whole vector.
+    vector, anywhere = (jnp.max(tag, along, keepdims=True, initial=NONE) for tag in (right, own))
+    return _or_wider(op, exact, jnp.where(vector > 0, vector, anywhere))
 
 
 def _tridiagonal_solve(op: Operation) -> list[Any]:
