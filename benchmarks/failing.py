@@ -58,5 +58,5 @@ def failures() -> Table:
         *(_model(kind, Workload(kind)) for kind in INPUTS),
         _model("transformer of 12 layers", Workload("transformer", depth=12)),
         _one_example(),
-        _scan(10_000_000),
+        _scan(100_000),
     ]
