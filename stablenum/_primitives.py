@@ -62,6 +62,7 @@ class Op:
       underflows: whether nonzero operands can make a zero that should not be one.
       keeps_zero: whether a zero result can come from a zero operand.
       drops_nan: whether some operands give a number although another is NaN, as in `1 ** nan`.
+      orders: whether it ranks its operands, which a NaN among them makes arbitrary.
       pole: whether its value is infinite wherever its slope is.
     """
 
@@ -79,6 +80,7 @@ class Op:
     underflows: bool = False
     keeps_zero: bool = False
     drops_nan: bool = False
+    orders: bool = False
     pole: bool = False
     domain: Domain | None = None
 
@@ -134,8 +136,8 @@ _ROWS: dict[str, Op] = {
     "maybe_set select_if_vmap": _move(),  # Equinox's.
     "gather": _move(flow="gather", tame=False),  # An index out of range gives NaN.
     "clamp": _choice(flow="clamp"),
-    "sort": _choice(flow="sort"),
-    "top_k approx_top_k": _choice(flow="top_k"),
+    "sort": _choice(flow="sort", orders=True),
+    "top_k approx_top_k": _choice(flow="top_k", orders=True),
     "max": _choice(flow="elementwise", extremum=1),
     "min": _choice(flow="elementwise", extremum=-1),
     "reduce_max": _choice(flow="reduce", extremum=1),
@@ -236,9 +238,11 @@ _ROWS: dict[str, Op] = {
     tridiagonal symmetric_product""": _matrix(),
     "triangular_solve": _matrix(flow="triangular_solve"),
     "tridiagonal_solve": _matrix(flow="tridiagonal_solve"),
-    "eq ne lt le gt ge is_finite and or not": Op(Kind.LOGIC, flow="elementwise"),
+    "eq ne is_finite and or not": Op(Kind.LOGIC, flow="elementwise"),
+    "lt le gt ge": Op(Kind.LOGIC, flow="elementwise", orders=True),
     "reduce_or reduce_and": Op(Kind.LOGIC, flow="reduce"),
-    "eq_to le_to lt_to argmax argmin": Op(Kind.LOGIC),
+    "eq_to": Op(Kind.LOGIC),
+    "le_to lt_to argmax argmin": Op(Kind.LOGIC, orders=True),
     "jit remat2 compute_on xla_metadata_call fused_call": Op(Kind.CALL, body="jaxpr"),
     "call closed_call eval_jaxpr program_order": Op(Kind.CALL, body="call_jaxpr"),
     "custom_jvp_call custom_vjp_call": Op(Kind.CALL, body="call_jaxpr", own_rule=True),
@@ -258,7 +262,10 @@ _ROWS: dict[str, Op] = {
     # Mutable arrays.
     """new_ref empty_ref free_ref freeze get swap addupdate accum_grad_in_ref run_state core_map create_linear
     pin unpin broadcast_to""": Op(Kind.OPAQUE),
-    # Collectives that are asynchronous or that leave a sum unfinished.
+    # A product whose factors are compressed.
+    "dot_general_ext": Op(Kind.OPAQUE),
+    # Operations that are asynchronous, and collectives that leave a sum unfinished.
+    "compute_on_done dynamic_update_slice_async_start dynamic_update_slice_async_done": Op(Kind.OPAQUE),
     """all_gather_start all_gather_done all_gather_reduced_start all_to_all_start all_to_all_done
     ppermute_start ppermute_done psum_start psum_done psum_invariant_start reduce_scatter_start
     reduce_scatter_done pbroadcast_start pbroadcast_done pbroadcast_dynamic psend precv pmax_scatter
