@@ -42,6 +42,7 @@ from stablenum._ops import (
 from stablenum._optax.clipping import safe_clip_by_global_norm
 from stablenum._optax.health import HealthState, health, record_health
 from stablenum._optax.skipping import SkipNonfiniteState, ZeroNonfiniteState, skip_nonfinite, zero_nonfinite
+from stablenum._report.history import History
 from stablenum._report.report import NonFiniteError, Origin, Report
 from stablenum._stabilize import stabilize
 
@@ -53,6 +54,7 @@ __all__ = [
     "DumpError",
     "Guard",
     "HealthState",
+    "History",
     "NonFiniteError",
     "Origin",
     "Report",

@@ -163,3 +163,8 @@ def is_closed_over_nnx_change(error: BaseException) -> bool:
 
 def is_out_of_memory(error_text: str) -> bool:
     return "MemoryError" in error_text or "RESOURCE_EXHAUSTED" in error_text
+
+
+def ignores_nan(function: str) -> bool:
+    """Tells whether a function of JAX, by its qualified name, is meant to pass over a NaN."""
+    return function.lstrip("_").startswith(("nan", "fmin", "fmax"))

@@ -135,3 +135,20 @@ def count_nonfinite(x: ArrayLike) -> jax.Array:
 
 def saturating_add(a: jax.Array, b: jax.Array) -> jax.Array:
     return a + jnp.minimum(b, jnp.iinfo(jnp.int32).max - a)
+
+
+@jax.jit
+def _scaled_mean_square(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x = abs(widen(x))
+    scale = jnp.sqrt(x.max())  # The reciprocal of the largest element itself can be subnormal.
+    return scale, jnp.mean(jnp.square(x / scale / lax.optimization_barrier(scale)))
+
+
+def read_mean_square(x: ArrayLike) -> float:
+    """Returns the mean of the squares of an array, also where they overflow its dtype."""
+    if isinstance(x, jax.Array) and not is_in_host_memory(x):
+        scale, mean = map(np.float64, jax.device_get(_scaled_mean_square(x)))
+    else:
+        scale, mean = np.float64(1), None
+    with np.errstate(over="ignore"):
+        return float(np.mean(np.abs(np.asarray(x, np.complex128)) ** 2) if mean is None else mean * scale**4)

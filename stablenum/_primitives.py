@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
+import sys
 from collections.abc import Callable
 
 
@@ -51,6 +52,7 @@ class Op:
     Attributes:
       flow: the rule in `_replay/flow.py` that says which operand elements each result depends on.
       extremum: 1 for a maximum and -1 for a minimum, whose losers are not passed on.
+      data: the operands whose elements it moves or combines, if the others only say which.
       body: for a call, the parameter that holds its jaxpr.
       own_rule: whether a call has a derivative rule of its own, so that its body is never differentiated.
       tame: whether it is never the first to leave the finite numbers.
@@ -69,6 +71,7 @@ class Op:
     kind: Kind
     flow: str = ""
     extremum: int = 0
+    data: range | None = None
     body: str = ""
     own_rule: bool = False
     tame: bool = False
@@ -96,6 +99,7 @@ _each = _kind(Kind.ELEMENTWISE, flow="elementwise")
 _sum = _kind(Kind.REDUCTION, grows=True, keeps_zero=True)
 _product = _kind(Kind.PRODUCT, sums=True, grows=True, keeps_zero=True)
 _matrix = _kind(Kind.MATRIX, flow="matrix")
+_AROUND_INDICES = range(0, 3, 2)
 
 
 def _log2(x: complex) -> float:
@@ -129,12 +133,14 @@ _ROWS: dict[str, Op] = {
     reduced_vary_cast_p vary_unreduced_cast vary_unreduced_cast_p""": _identity(),
     "stablenum_mark stablenum_all_lanes": _identity(),
     "nonbatchable nondifferentiable nondifferentiable_backward": _identity(),  # Equinox's.
-    """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice pad reshape rev select_n slice split
-    squeeze stack tile transpose unstack scatter""": _move(),
-    """all_gather all_gather_invariant all_gather_reduced all_to_all ragged_all_to_all pbroadcast
-    ppermute""": _move(),
-    "maybe_set select_if_vmap": _move(),  # Equinox's.
-    "gather": _move(flow="gather", tame=False),  # An index out of range gives NaN.
+    "broadcast_in_dim concatenate pad reshape rev slice split squeeze stack tile transpose unstack": _move(),
+    "all_gather all_gather_invariant all_gather_reduced all_to_all pbroadcast ppermute": _move(),
+    "dynamic_slice": _move(data=range(1)),
+    "dynamic_update_slice ragged_all_to_all": _move(data=range(2)),
+    "select_n": _move(data=range(1, sys.maxsize)),
+    "scatter": _move(data=_AROUND_INDICES),
+    "maybe_set select_if_vmap": _move(data=range(1, 3)),  # Equinox's.
+    "gather": _move(flow="gather", tame=False, data=range(1)),  # An index out of range gives NaN.
     "clamp": _choice(flow="clamp"),
     "sort": _choice(flow="sort", orders=True),
     "top_k approx_top_k": _choice(flow="top_k", orders=True),
@@ -146,8 +152,8 @@ _ROWS: dict[str, Op] = {
     "cummin": _choice(flow="cumulative", extremum=-1),
     "reduce_window_max": _choice(flow="window", extremum=1),
     "reduce_window_min": _choice(flow="window", extremum=-1),
-    "scatter-max": _choice(flow="scatter", extremum=1),
-    "scatter-min": _choice(flow="scatter", extremum=-1),
+    "scatter-max": _choice(flow="scatter", extremum=1, data=_AROUND_INDICES),
+    "scatter-min": _choice(flow="scatter", extremum=-1, data=_AROUND_INDICES),
     "pmax": _choice(flow="collective", extremum=1),
     "pmin": _choice(flow="collective", extremum=-1),
     "neg": _each(tame=True, exact=True, keeps_zero=True),
@@ -219,19 +225,19 @@ _ROWS: dict[str, Op] = {
     "reduce_sum": _sum(flow="reduce", sums=True),
     "cumsum": _sum(flow="cumulative", sums=True),
     "reduce_window_sum": _sum(flow="window", sums=True),
-    "scatter-add scatter-sub": _sum(flow="scatter"),
+    "scatter-add scatter-sub": _sum(flow="scatter", data=_AROUND_INDICES),
     "psum psum_invariant": _sum(flow="collective"),
     "reduce_scatter": _sum(flow="reduce_scatter"),
     "fft": _sum(flow="fft"),
     "reduce_prod": _sum(flow="reduce", underflows=True),
     "cumprod": _sum(flow="cumulative", underflows=True),
-    "scatter-mul scatter-apply": _sum(flow="scatter", underflows=True),
+    "scatter-mul scatter-apply": _sum(flow="scatter", underflows=True, data=_AROUND_INDICES),
     "cumlogsumexp": Op(Kind.REDUCTION, flow="cumulative"),
     "reduce reduce_window": Op(Kind.REDUCTION, flow="variadic", grows=True),
     "select_and_gather_add": Op(Kind.REDUCTION, flow="window", copies=True),
     "select_and_scatter_add": Op(Kind.REDUCTION, flow="unpool", grows=True),
     "dot_general": _product(flow="dot"),
-    "ragged_dot_general": _product(flow="ragged_dot"),
+    "ragged_dot_general": _product(flow="ragged_dot", data=range(2)),
     "scaled_dot": _product(flow="scaled_dot", sums=False),
     "conv_general_dilated": _product(flow="convolution"),
     """cholesky cholesky_update eig eigh geqrf geqp3 hessenberg householder_product lu ormqr qr schur svd

@@ -94,7 +94,7 @@ def as_html(opened: read.Opened, rows: list[dict[str, Any]]) -> str:
         ":root{color-scheme:light dark;font-family:system-ui}body>table{margin:1em}"
         "td{padding:.15em 1em .15em 0}#arrays tr:first-child{font-weight:bold}"
         "#arrays{margin:1em}</style><body>"
-        f'{render.html(opened.report)}{table(_facts(opened))}<div id="arrays">{table(_table(rows))}</div>'
+        f'{opened.report._repr_html_()}{table(_facts(opened))}<div id="arrays">{table(_table(rows))}</div>'
         "</body></html>"
     )
     return page.encode("ascii", "xmlcharrefreplace").decode()

@@ -7,13 +7,14 @@ from typing import Any
 
 from stablenum._dump.about import About
 from stablenum._dump.write import begin_dump, complete_dump, discard_dump
+from stablenum._guard.recorder import Recorder
 from stablenum._guard.runner import Call
 from stablenum._guard.settings import Settings
 from stablenum._report import render
 from stablenum._report.report import Report
 from stablenum._step.step import Step, summary
 
-_RECORDED = ("first_step", "lag", "keep_inputs", "budget")
+_RECORDED = ("first_step", "lag", "keep_inputs", "budget", "history")
 
 
 class Dumps:
@@ -22,7 +23,7 @@ class Dumps:
     def __init__(self, step: Step, settings: Settings) -> None:
         self._step, self._settings, self.left = step, settings, settings.max_dumps
 
-    def begin(self, call: Call, paths: tuple[str, ...]) -> None:
+    def begin(self, call: Call, paths: tuple[str, ...], recorder: Recorder | None) -> None:
         """Says what went bad, and writes the inputs. A call that is judged again keeps its dump."""
         settings = self._settings
         if settings.dump is None or not self.left or call.dump or call.dump_problem:
@@ -35,7 +36,8 @@ class Dumps:
             names = self._step.argument_names(len(inputs[0]) if inputs else 0)
             options = {**vars(settings.policy), **{name: getattr(settings, name) for name in _RECORDED}}
             about = About(self._step.name, names, options)
-            call.dump = begin_dump(settings.dump, Report(outputs=paths, step=call.number), inputs, about)
+            known = Report(outputs=paths, step=call.number, history=recorder.history() if recorder else None)
+            call.dump = begin_dump(settings.dump, known, inputs, about)
         except Exception as error:
             call.dump_problem = f"No dump was written to {settings.dump}: {summary(error)}"
             _say(call.dump_problem)

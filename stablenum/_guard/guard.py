@@ -20,6 +20,7 @@ from stablenum._guard import ahead_of_time, donation
 from stablenum._guard.judge import Judge
 from stablenum._guard.runner import Call, Runner
 from stablenum._guard.settings import Settings
+from stablenum._report.history import History
 from stablenum._report.report import NonFiniteError, Report
 from stablenum._step.policy import Patterns, Policy
 from stablenum._step.step import Step
@@ -59,6 +60,11 @@ class Guard(Generic[P, R]):
         self._pending.append(call)
         self._drain(lag)
         return call.result
+
+    @property
+    def history(self) -> History | None:
+        """The magnitudes of the outputs in the calls that have passed, or None with `history=False`."""
+        return self._judge.recorder.history() if self._judge.recorder else None
 
     def flush(self) -> None:
         """Waits for the calls that are not yet judged, and raises for the first that failed."""
@@ -191,7 +197,7 @@ def _is_ready(call: Call) -> bool:
 def _warn_of_lost_failures(pending: collections.deque[Call]) -> None:
     for call in pending:
         sums = np.asarray(call.sums)
-        suspect = np.isnan(sums).any() or (call.plan and np.isinf(sums[list(call.plan.strict)]).any())
+        suspect = np.isnan(sums).any() or (call.plan and np.isinf(sums[list(call.plan.examined)]).any())
         if suspect or (call.seen and (np.asarray(call.seen.alarms) > 1).any()):
             warnings.warn(
                 (
@@ -223,6 +229,8 @@ def guard(  # type: ignore[misc]
     lag: int = 0,
     keep_inputs: bool = True,
     budget: float | None = None,
+    history: bool = True,
+    strict: bool = False,
 ) -> Any:
     """Wraps a step so that a NaN or an infinity in its outputs raises, and names the line that made it.
 
@@ -244,6 +252,8 @@ def guard(  # type: ignore[misc]
       keep_inputs: whether to keep a call's inputs until it is judged, although the step donates them. With
         False nothing is copied, and a failing call whose inputs are gone has no origin.
       budget: the seconds that the search for an origin may take. The error is then raised with what is known.
+      history: whether to keep each checked output's magnitude over the run, so that a report says what grew.
+      strict: whether a NaN that decides a finite result, as in a comparison or an `argmax`, is a failure.
 
     Returns:
       A function with the signature and results of `step`.
@@ -262,8 +272,10 @@ def guard(  # type: ignore[misc]
       ...     print(error.step, error.report.origin.cause)
       1 derivative of sqrt at 0
     """
-    policy = Policy.of(ignore, allow_inf)
-    settings = Settings(policy, on_error, dump, max_dumps, first_step, lag, keep_inputs, budget).checked()
+    policy = Policy.of(ignore, allow_inf, strict)
+    settings = Settings(
+        policy, on_error, dump, max_dumps, first_step, lag, keep_inputs, budget, history
+    ).checked()
     return functools.partial(Guard, settings=settings) if step is _DECORATOR else Guard(step, settings)
 
 
@@ -271,8 +283,8 @@ def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Runs `fn(*args, **kwargs)` once, replays it, and returns what it found.
 
     It raises nothing for a NaN, donates no argument and changes no NNX object. Unlike `guard` it also
-    reports the faults of a healthy call: those that were masked, and the one that made `skip_nonfinite`
-    skip. Side effects of `fn` happen once.
+    reports the faults of a healthy call: those that were masked, those that steered it, and the one that made
+    `skip_nonfinite` skip. Side effects of `fn` happen once.
 
     Examples:
       >>> import jax.numpy as jnp, stablenum as sn
@@ -280,7 +292,10 @@ def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
       >>> report.ok, report.masked[0].cause
       (True, 'log of a negative number')
     """
-    step = Step(fn._runner.step.given, fn._settings.policy) if isinstance(fn, Guard) else Step(fn, Policy())
+    if isinstance(fn, Guard):
+        step = Step(fn._runner.step.given, dataclasses.replace(fn._settings.policy, strict=False))
+    else:
+        step = Step(fn, Policy())
     if isinstance(fn, _CompiledGuard):
         args, kwargs = fn._signature.complete(args, kwargs)
     settings = Settings(step.policy)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -10,8 +12,9 @@ import jax
 
 from stablenum import _finite
 from stablenum._finite import Severity
-from stablenum._guard import donation, foreign_errors
+from stablenum._guard import donation, foreign_errors, strict, why
 from stablenum._guard.evidence import Dumps
+from stablenum._guard.recorder import Recorder
 from stablenum._guard.runner import Call, Runner, StepRaised, untraced_note
 from stablenum._guard.settings import Settings
 from stablenum._replay import host_kernels
@@ -32,18 +35,26 @@ class Judge:
 
     def __init__(self, runner: Runner, settings: Settings) -> None:
         self._runner, self._settings, self.dumps = runner, settings, Dumps(runner.step, settings)
+        self.recorder = Recorder() if settings.history else None
 
     def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return self._letting_errors_through(self._runner.dispatch, args, kwargs)
 
     def error_of(self, call: Call) -> Exception | None:
         """Waits for a call, and returns its error. A call that has passed gives up what it has donated."""
-        if not (call.seen is None and self._runner.is_finite(call)):
+        is_plain = call.seen is None and self._runner.is_finite(call)
+        if not is_plain:
             with undisturbed():
                 bad = self._letting_errors_through(self._runner.failed_checks, call)
                 assertion = foreign_errors.failed_assertion(call.assertions)
                 if (bad or assertion) and (error := self._investigate(call, bad, assertion)):
                     return error
+                if steering := strict.steering_of(call):
+                    return self._investigate_steering(call, steering)
+        if self.recorder:
+            self.recorder.record(call, may_overflow=not is_plain)
+        if call.plan:
+            why.keep_batch(call, call.plan)
         call.release(is_latest=not self._settings.lag)
         return None
 
@@ -53,7 +64,11 @@ class Judge:
         with undisturbed():
             failure = _with_patterns(call, self._letting_errors_through(self._runner.failed_checks, call))
             call.result = None
-            return self._search(call, failure, "the faults of a call", finds_masked=True)
+            report = self._search(call, failure, "the faults of a call", finds_masked=True)
+            if report.outputs:
+                certain = bool(call.plan and call.plan.is_certain(failure.bad, call.flat.arrays))
+                self._add_reasons(report, call, functools.partial(self._fails_alike, report, certain), 0)
+            return report
 
     def _letting_errors_through(self, action: Callable[..., T], *args: Any) -> T:
         """An error that the step raises itself stays as it is, but for a note on the fault behind it."""
@@ -76,15 +91,17 @@ class Judge:
     # A call that has failed, unless its infinities are meant.
 
     def _investigate(self, call: Call, bad: Bad, assertion: Exception | None) -> Exception | None:
+        start = time.monotonic()
         arrays, paths = (
             call.flat.arrays if call.has_inputs else None,
             (RAISED.path,) if assertion else _paths(bad),
         )
-        if certain := bool(assertion or call.plan is None or call.plan.is_certain(bad, arrays)):
+        certain = bool(assertion or call.plan is None or call.plan.is_certain(bad, arrays))
+        if certain:
             call.undo()
         # Otherwise the infinity is likely meant, and a healthy run should not write its whole state.
         if certain or any(check in call.followed for check in bad):
-            self.dumps.begin(call, paths)
+            self.dumps.begin(call, paths, self.recorder)
         try:
             if assertion:
                 report = self._search(
@@ -98,8 +115,37 @@ class Judge:
             self.dumps.discard(call)
             return None
         call.undo()
-        self.dumps.begin(call, report.outputs)
+        self.dumps.begin(call, report.outputs, self.recorder)
+        recurs = _has_failed_assertion if assertion else functools.partial(self._fails_alike, report, certain)
+        self._add_reasons(report, call, recurs if call.recurs else None, start)
         return self._error(call, report, assertion)
+
+    def _investigate_steering(self, call: Call, steering: strict.Steering) -> Exception:
+        start, subject = time.monotonic(), f"the NaN that steered step {call.number}"
+        call.undo()
+        self.dumps.begin(call, steering.paths, self.recorder)
+        report = strict.report_on(steering, lambda: self._search(call, Failure({}, {}), subject, True))
+        self._add_reasons(report, call, _is_steered if steering.certain else None, start)
+        return self._error(call, report, None)
+
+    def _add_reasons(
+        self, report: Report, call: Call, fails: Callable[[Call], bool] | None, start: float
+    ) -> None:
+        """`fails` tells whether another call has failed as this one has."""
+
+        def fails_on(arrays: list[Any]) -> bool:
+            other = dataclasses.replace(call, flat=call.flat._replace(arrays=arrays))
+            return bool(fails and fails(self._runner.run_again(other)))
+
+        budget = self._settings.budget
+        left = None if budget is None else start + budget - time.monotonic()
+        why.add_reasons(report, call, self.recorder, fails and fails_on, left)
+
+    def _fails_alike(self, report: Report, was_certain: bool, call: Call) -> bool:
+        """An infinity that may be meant counts only if the first call had nothing surer either."""
+        assert call.plan is not None
+        bad = {c: worst for c, worst in self._runner.failed_checks(call).items() if c.path in report.outputs}
+        return bool(bad) and (not was_certain or call.plan.is_certain(bad, call.flat.arrays))
 
     def _error(self, call: Call, report: Report, assertion: Exception | None) -> Exception:
         """A failed assertion keeps its type and its text, and gains what a `NonFiniteError` has."""
@@ -121,6 +167,7 @@ class Judge:
         notes = []
         try:
             if is_repeatable and not self._runner.failed_checks(self._runner.run_again(call)):
+                call.recurs = False
                 return Report(outputs=_paths(bad), notes=(_not_recurring(holders),))
         except Exception as error:
             notes.append(f"The step could not be run again, to see if the fault recurs: {summary(error)}")
@@ -159,6 +206,14 @@ class Judge:
         if not (failure.raised or call.plan.is_certain(failure.bad, None)):
             note += " Nor can it be told whether the infinity is meant. If it is, pass allow_inf."
         return Report(outputs=paths, notes=(note,))
+
+
+def _has_failed_assertion(call: Call) -> bool:
+    return call.assertions is not None and call.assertions.get() is not None
+
+
+def _is_steered(call: Call) -> bool:
+    return strict.steering_of(call) is not None
 
 
 def _paths(bad: Bad) -> tuple[str, ...]:

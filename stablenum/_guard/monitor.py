@@ -1,4 +1,4 @@
-"""Runs a step, and brings out what its own executable cannot: marks, tapes and computed infinities."""
+"""Runs a step, and brings out what its own executable cannot: marks, tapes, infinities and decisions."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from stablenum._finite import Severity, severity, widen
+from stablenum._finite import Severity, severity, sums_of_squares, widen
 from stablenum._guard.copies import Copies, passes_copies
-from stablenum._jaxpr import effects
+from stablenum._jaxpr import decisions, effects
 from stablenum._jaxpr.evaluate import Evaluator, bind
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.sites import Site, holds_floats
@@ -26,11 +26,13 @@ class Seen(NamedTuple):
     Attributes:
       alarms: the severity of each of the step's alarms.
       outputs: that of each followed output, in the order of the step's.
+      met_nan: for a strict step, 1 if any of its decisions had a NaN operand.
     """
 
     alarms: jax.Array
     outputs: list[jax.Array]
     tapes: effects.Tapes
+    met_nan: Any = None
 
 
 class Twinned(NamedTuple):
@@ -54,7 +56,7 @@ def run(
     boxes = [Twinned(x, _finite_twin(x) if i in monitor.arguments else None) for i, x in enumerate(arrays)]
     outs = monitor.run(step.body, boxes)
     severities = [severity(outs[check.position].unmasked()) for check in step.outputs if check in followed]
-    return [out.value for out in outs], Seen(monitor.state[0], severities, monitor.state[1])
+    return [out.value for out in outs], monitor.state._replace(outputs=severities)
 
 
 def _finite_twin(x: ArrayLike) -> jax.Array:
@@ -65,6 +67,8 @@ def _finite_twin(x: ArrayLike) -> jax.Array:
 
 
 class _Monitor(Evaluator):
+    state: Seen
+
     def __init__(self, step: TracedStep, copies: Copies | None, followed: Sequence[Check]) -> None:
         self.alarms = {check.path: check for check in step.alarms}
         self.taped, self.followed = effects.recordable(step.body), followed
@@ -73,10 +77,13 @@ class _Monitor(Evaluator):
         self.arguments = {i for found in sources for i in found.arguments}
         self.twinned = {node for found in sources for node in found.nodes}
         marks = [node for node in step.marks if node.eqn.params["name"] in self.alarms]
-        self.entered = {level for node in (*marks, *self.taped) for level in node.lineage()} | self.twinned
-        super().__init__(
-            vary((jnp.zeros(len(self.alarms), jnp.int8), [*map(effects.blank_tape, self.taped)]))
+        self.decisions = step.strict_decisions
+        self.watched = {level for node in (*marks, *self.decisions) for level in node.lineage()}
+        self.entered = (
+            {level for node in self.taped for level in node.lineage()} | self.watched | self.twinned
         )
+        tapes, met_nan = [*map(effects.blank_tape, self.taped)], jnp.int8(0) if self.decisions else None
+        super().__init__(vary(Seen(jnp.zeros(len(self.alarms), jnp.int8), [], tapes, met_nan)))
 
     def lift(self, value: Any) -> Twinned:
         return Twinned(value)
@@ -92,6 +99,9 @@ class _Monitor(Evaluator):
 
     def enters(self, node: Node) -> bool:
         return node in self.entered
+
+    def follows_test(self, node: Node) -> bool:
+        return not self.watched.isdisjoint(node.bodies[0].nodes)
 
     def merge(self, axes: tuple[Any, ...]) -> None:
         self.state = largest(self.state, axes)
@@ -121,6 +131,11 @@ class _Monitor(Evaluator):
             self._record(node, outs)
         elif node.name == "stablenum_mark" and (check := self.alarms.get(node.eqn.params["name"])):
             self._grade(check, boxes[0])
+        elif node in self.decisions:
+            sums = sums_of_squares([box.value for box in decisions.compared(node, boxes)])
+            self.state = self.state._replace(
+                met_nan=self.state.met_nan | jnp.isnan(sums).any().astype(jnp.int8)
+            )
         if not (self.sites and node in self.twinned and passes_copies(node, self.sites.constants[node])):
             return list(map(Twinned, outs))
         return [Twinned(*pair) for pair in zip(outs, self._twins(node, boxes, outs), strict=True)]
@@ -140,15 +155,15 @@ class _Monitor(Evaluator):
         return bind(node.eqn, [box.unmasked() for box in boxes])
 
     def _record(self, node: Node, outs: list[jax.Array]) -> None:
-        (severities, tapes), number = self.state, self.taped.index(node)
+        tapes, number = self.state.tapes, self.taped.index(node)
         at = tuple(self.iteration)
         tape = [track.at[at].set(out) for track, out in zip(tapes[number], outs, strict=True)]
-        self.state = severities, [*tapes[:number], tape, *tapes[number + 1 :]]
+        self.state = self.state._replace(tapes=[*tapes[:number], tape, *tapes[number + 1 :]])
 
     def _grade(self, check: Check, box: Twinned) -> None:
         if check.kind == "watch":
             found = severity(box.unmasked() if check in self.followed else box.value)
         else:
             found = jnp.where(jnp.any(box.value), np.int8(Severity.NAN), np.int8(Severity.FINITE))
-        severities, tapes = self.state
-        self.state = severities.at[list(self.alarms).index(check.path)].max(found), tapes
+        alarms = self.state.alarms.at[list(self.alarms).index(check.path)].max(found)
+        self.state = self.state._replace(alarms=alarms)

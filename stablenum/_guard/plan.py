@@ -15,9 +15,11 @@ from jax.experimental import checkify
 from stablenum import _finite
 from stablenum._finite import Severity
 from stablenum._guard import monitor
+from stablenum._guard.batches import Batch
 from stablenum._guard.copies import Copies
 from stablenum._guard.recycling import Recycler
 from stablenum._replay.search import Explainer
+from stablenum._step.roles import Roles, guess_roles
 from stablenum._step.snapshot import Snapshot
 from stablenum._step.traced import Check, TracedStep
 
@@ -47,8 +49,10 @@ class Plan:
       frozen: the objects that the trace has read. If they change, it no longer stands for the step.
       followed: the checks in which an infinity may be meant, so that the program tells the two kinds apart.
       excused: those in which any infinity passes.
-      strict: the positions of the checked outputs in which an infinity calls for a look.
+      examined: the positions of the checked outputs in which an infinity calls for a look.
       exact: those of them at which the recycler's executable takes that look itself.
+      passed: how many calls have passed.
+      healthy: the data of one of them.
     """
 
     def __init__(self, step: TracedStep, frozen: Snapshot) -> None:
@@ -58,11 +62,13 @@ class Plan:
         self.has_run = False
         self.recycler: Recycler | None = None
         self.exact: tuple[int, ...] = ()
+        self.passed = 0
+        self.healthy: Batch | None = None
         self._update()
 
     def _update(self) -> None:
         lenient = {*self.followed, *self.excused}
-        self.strict = tuple(
+        self.examined = tuple(
             i
             for i, check in enumerate(self.step.outputs)
             if check.limit is Severity.FINITE and check not in lenient
@@ -72,6 +78,10 @@ class Plan:
     @functools.cached_property
     def copies(self) -> Copies:
         return Copies(self.step)
+
+    @functools.cached_property
+    def roles(self) -> Roles:
+        return guess_roles(self.step)
 
     @property
     def is_rewritten(self) -> bool:
@@ -102,7 +112,7 @@ class Plan:
         }
         if copies:
             self.excused |= copies
-            self.strict = tuple(i for i in self.strict if self.step.outputs[i] not in copies)
+            self.examined = tuple(i for i in self.examined if self.step.outputs[i] not in copies)
         return {check: worst for check, worst in bad.items() if check not in copies}
 
     def is_certain(self, bad: Mapping[Check, Severity], arrays: Sequence[Any] | None) -> bool:

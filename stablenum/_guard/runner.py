@@ -37,8 +37,10 @@ class Call:
     Attributes:
       plan: None if the step ran with no trace. Then `obstacle` says why.
       checks: those of the outputs, one for each of `outputs` and of `sums`.
+      sums_on_host: `sums`, once the call has been waited for.
       exact: the severities of the outputs at some positions, if they were taken on the device.
       followed: the checks whose severities in `seen` leave out the infinities that are meant.
+      recurs: False if it has failed, and has then passed on the same inputs.
       consumed: the donated arguments, which are deleted once the call has passed.
     """
 
@@ -49,6 +51,7 @@ class Call:
     checks: Sequence[Check] = ()
     outputs: Sequence[Any] = ()
     sums: Any = None
+    sums_on_host: Any = None
     exact: tuple[tuple[int, ...], Any] = ((), None)
     seen: Seen | None = None
     followed: tuple[Check, ...] = ()
@@ -56,6 +59,7 @@ class Call:
     consumed: Sequence[jax.Array] = ()
     recycler: Recycler | None = None
     number: int = 0
+    recurs: bool = True
     dump: Folder | None = None
     dump_problem: str | None = None
 
@@ -160,7 +164,7 @@ class Runner:
             self._check_result(call)
             return
         call.checks, call.outputs = step.outputs, [outs[check.position] for check in step.outputs]
-        exact = plan.strict if self._settings.lag else ()
+        exact = plan.examined if self._settings.lag else ()
         call.sums, severities = measure(exact, call.outputs)
         call.exact = exact, severities
 
@@ -169,7 +173,7 @@ class Runner:
             return False
         step, layout = plan.step, call.flat.layout
         if not plan.has_run and recycling.suits(step):
-            exact = plan.strict if self._settings.lag else ()
+            exact = plan.examined if self._settings.lag else ()
 
             def check(outs: list[jax.Array]) -> Any:
                 # The barrier keeps the compiler from fusing the check into the step.
@@ -238,14 +242,15 @@ class Runner:
             return False
         try:
             with jax.transfer_guard_device_to_host("allow"):
-                return math.isfinite(sum(np.asarray(call.sums).tolist()))
+                call.sums_on_host = np.asarray(call.sums)
+            return math.isfinite(sum(call.sums_on_host.tolist()))
         except (RuntimeError, ValueError):  # The step has raised, which `failed_checks` meets again.
             return False
 
     def failed_checks(self, call: Call) -> dict[Check, Severity]:
         """Waits for a call. Returns the checks that it failed, unless the replay finds an infinity meant."""
         try:
-            sums = np.asarray(call.sums)
+            call.sums_on_host = sums = np.asarray(call.sums)
             if call.plan and call.plan.step.jaxpr.effects:
                 jax.block_until_ready([x for x in jax.tree.leaves(call.result) if not donation.is_gone(x)])
         except Exception as error:

@@ -23,6 +23,7 @@ class Settings:
     lag: int = 0
     keep_inputs: bool = True
     budget: float | None = None
+    history: bool = False
 
     @property
     def can_always_replay(self) -> bool:
@@ -36,8 +37,10 @@ class Settings:
             raise TypeError(f"`on_error` must be a function of the error, such as `print`, not {on_error!r}.")
         if dump is not None and not isinstance(dump, (str, os.PathLike)):
             raise TypeError(f"`dump` must be the path of a folder, not {dump!r}.")
-        if not isinstance(self.keep_inputs, bool):
-            raise TypeError(f"`keep_inputs` must be True or False, not {self.keep_inputs!r}.")
+        switches = {"keep_inputs": self.keep_inputs, "history": self.history, "strict": self.policy.strict}
+        for name, value in switches.items():
+            if not isinstance(value, bool):
+                raise TypeError(f"`{name}` must be True or False, not {value!r}.")
         if budget is not None and (isinstance(budget, bool) or not isinstance(budget, numbers.Real)):
             raise TypeError(f"`budget` must be a number of seconds, or None for no limit, not {budget!r}.")
         if budget is not None and not budget >= 0:

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 
 from stablenum import _compat
 from stablenum._jaxpr.nodes import Body, Equation, Node
-from stablenum._mesh import spread_like, vary
+from stablenum._mesh import manual_axes, spread_like, vary, varying_axes
 
 Box = Any  # A value with whatever a subclass keeps beside it.
 
@@ -24,6 +24,20 @@ def bind(eqn: Equation, values: Sequence[Any], **changes: Any) -> list[Any]:
     """Applies the equation's primitive to other values."""
     out = eqn.primitive.bind(*values, **eqn.primitive.get_bind_params({**eqn.params, **changes}))
     return list(out) if eqn.primitive.multiple_results else [out]
+
+
+def bind_varying(eqn: Equation, values: Sequence[Any]) -> list[Any]:
+    """Like `bind`, for values that may vary over more shards than the equation's.
+
+    JAX types the counter of a loop as the same on all shards, even if they make different numbers of trips.
+    """
+    if not manual_axes():
+        return bind(eqn, values)
+    if eqn.primitive.name == "pvary":
+        return vary(list(values), eqn.params["axes"])
+    is_array = all(isinstance(jax.typeof(x), jax.core.ShapedArray) for x in values)
+    alike = is_array and len({atom.aval.mat.varying for atom in eqn.invars}) == 1
+    return bind(eqn, vary(list(values), frozenset().union(*map(varying_axes, values))) if alike else values)
 
 
 class Evaluator:
@@ -69,6 +83,14 @@ class Evaluator:
     def repeat(self, body: Body, boxes: list[Box]) -> list[Box]:
         """Runs one iteration of a loop."""
         return self.run(body, boxes)
+
+    def follows_test(self, node: Node) -> bool:
+        """Tells whether the test of a `while` may change `state`, and is to be shown to `decided`."""
+        return False
+
+    def decided(self, test: Box, boxes: list[Box]) -> list[Box]:
+        """Sees the carry of such a loop, with the test that began its iteration or ended the loop."""
+        return boxes
 
     def merge(self, axes: tuple[Any, ...]) -> None:
         """Makes `state` the same on all shards along `axes`."""
@@ -190,8 +212,29 @@ class Evaluator:
             return outs, state, index + 1
 
         start = *self._leave(boxes[len(consts) :]), vary(jnp.int32(0))
+        if self.follows_test(node):
+            return self._loop_carrying_test(node, consts, start)
         values, self.state, _ = lax.while_loop(lambda carry: jnp.any(going(carry)), step, start)
         return values
+
+    def _loop_carrying_test(self, node: Node, consts: list[Box], start: tuple[Any, ...]) -> list[Box]:
+        """Nothing but a predicate can leave JAX's own test, so this one runs at the end of the body."""
+        test, body = node.bodies
+
+        def tested(values: list[Box], state: Any, index: jax.Array) -> Any:
+            (going,), state = self._iterate(test, node.operands_of(test, [*consts, *values]), state, index)
+            return going, values, state, index
+
+        def step(carry: Any) -> Any:
+            going, values, state, index = carry
+            outs, state = self._iterate(body, node.operands_of(body, [*consts, *values]), state, index)
+            if test.outvars[0].aval.ndim:
+                outs = jax.tree.map(functools.partial(select_lanes, self.value(going)), outs, values)
+            return tested(self.decided(going, outs), state, index + 1)
+
+        end = lax.while_loop(lambda carry: jnp.any(self.value(carry[0])), step, tested(*start))
+        going, values, self.state, _ = end
+        return self.decided(going, values)
 
     def cond(self, node: Node, boxes: list[Box]) -> list[Box]:
         def branch(body: Body, state: Any) -> Any:

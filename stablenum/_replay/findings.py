@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ from stablenum._replay.host import MOST_ORIGINS, Unsuited
 from stablenum._replay.host_control import HostReplay
 from stablenum._replay.kernels import Kernels
 from stablenum._replay.operands import Reader
-from stablenum._replay.records import Aim, Birth
+from stablenum._replay.records import Aim, Arrival, Birth
 from stablenum._replay.replay import RAISED, Options, Replay, ReplayInputs
 from stablenum._replay.tags import Reached
 from stablenum._step.step import summary
@@ -101,9 +101,11 @@ class HostFindings(Findings):
         return run
 
     def faults(self) -> list[Fault]:
-        reached = _reached(self._first)
+        reached = _reached(self._first.arrivals.values())
         if not self._coarse and any(birth.width < birth.site.size for birth in reached):
-            reached = _reached(self._run(numbered=frozenset(birth.maker for birth in reached)))
+            reached = _reached(
+                self._run(numbered=frozenset(birth.maker for birth in reached)).arrivals.values()
+            )
         if not reached:
             return []
         first, *others = self._read(reached, explains_first=not self._coarse)
@@ -132,6 +134,21 @@ class HostFindings(Findings):
             candidates = {site: birth for site, birth in candidates.items() if site not in arrived}
         faults = self._read(dict.fromkeys(list(candidates.values())[: 2 * _MOST_MASKED], 0))
         return [fault for fault in faults if _is_worth_listing(fault)][:_MOST_MASKED]
+
+    def decisions(self) -> dict[Node, dict[Birth, int]]:
+        """Returns the NaNs that each decision met, less those whose sites have made a check fail anyway."""
+        arrivals = [arrival for check, arrival in self._first.arrivals.items() if check.kind != "skip"]
+        reported = {birth.site for arrival in arrivals for birth in arrival.faults}
+        met = {
+            node: {
+                birth: element for birth, element in _reached([arrival]).items() if birth.site not in reported
+            }
+            for node, arrival in self._first.decided_on.items()
+        }
+        return {node: births for node, births in met.items() if births}
+
+    def read(self, birth: Birth, element: int) -> Fault:
+        return self._read({birth: element}, explains_first=not self._coarse)[0]
 
     def _read(self, elements: dict[Birth, int], explains_first: bool = False) -> list[Fault]:
         if not elements:
@@ -168,9 +185,9 @@ class HostFindings(Findings):
         return dataclasses.replace(fault, birthplace=found)
 
 
-def _reached(run: HostReplay) -> dict[Birth, int]:
+def _reached(arrivals: Iterable[Arrival]) -> dict[Birth, int]:
     """Returns the earliest birth of each site that reached a check, with the first element that did."""
-    pairs = [pair for arrival in run.arrivals.values() for pair in arrival.faults.items()]
+    pairs = [pair for arrival in arrivals for pair in arrival.faults.items()]
     by_site: dict[Site, tuple[Birth, int]] = {}
     for birth, element in sorted(pairs, key=lambda pair: (pair[0].number, pair[1])):
         by_site.setdefault(birth.site, (birth, element))

@@ -19,7 +19,7 @@ from jax.extend import core
 from jax.typing import ArrayLike
 
 from stablenum._finite import Severity, host_severity
-from stablenum._jaxpr import effects
+from stablenum._jaxpr import decisions, effects
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.sites import Site, holds_floats, keeps_severity
 from stablenum._mesh import is_on_one_cpu
@@ -62,7 +62,10 @@ class HostOperations(SiteEvaluator[Tagged]):
         self.births: list[Birth] = []
         self.arrivals: dict[Check, Arrival] = {}
         self.kept: dict[int, Kept] = {}
-        self.worst: dict[Check | Site, Severity] = {}
+        self.decided_on: dict[Node, Arrival] = {}  # The NaNs that each decision has met.
+        # An infinity is no news to a decision.
+        self.worst: dict[Check | Site | Node, Severity] = {}
+        self.worst.update(dict.fromkeys(replay.decisions if aim.finds_masked else (), Severity.INFINITE))
         self.skipped_with_faults = False
         self._ranks_by_repair = aim.ranking != Ranking()
         self._may_fill = not (options.coarse or aim.outranking)
@@ -192,6 +195,8 @@ class HostOperations(SiteEvaluator[Tagged]):
         values, given = [box.value for box in boxes], [box.tag for box in boxes]
         event, avals = Event(node, tuple(box.maker for box in boxes)), [var.aval for var in node.eqn.outvars]
         tagged = any(tag is not None for tag in given)
+        if tagged and self.aim.finds_masked and node in self.replay.decisions:
+            self._note_decision(node, boxes)
         masked = tagged and node.name == "mul" and any(box.mask for box in boxes)
         if tagged and not masked and (tag := self._spoils_all(node, boxes)):
             serial = self._record(event, values, [spoilt(aval, tag).value for aval in avals])
@@ -345,6 +350,12 @@ class HostOperations(SiteEvaluator[Tagged]):
                     self.worst.get(check, Severity.FINITE), Severity(self.severity(box.value))
                 )
             self._collect(arrival, check.limit > Severity.FINITE, box)
+
+    def _note_decision(self, node: Node, boxes: list[Tagged]) -> None:
+        for box in decisions.compared(node, boxes):
+            if box.tag is not None and self.severity(box.value) == Severity.NAN:
+                self.worst[node] = Severity.NAN
+                self._collect(self.decided_on.setdefault(node, Arrival()), True, box)
 
     def _collect(self, arrival: Arrival, allow_inf: bool, box: Tagged) -> None:
         after = FOCUS | tags.NUMBER | np.uint32(1)

@@ -162,12 +162,14 @@ class HostReplay(HostOperations):
             return new.largest == old.largest
         return bool(self.read(host_kernels.same_tags, None, new.tag, old.tag))
 
-    def _watched(self, node: Node) -> tuple[Check | Site, ...]:
+    def _watched(self, node: Node) -> tuple[Check | Site | Node, ...]:
         inside = [inner for body in node.bodies for inner in body.walk()]
         names = [inner.eqn.params["name"] for inner in inside if inner.name == "stablenum_mark"]
         checks = [self.replay.marks[name] for name in dict.fromkeys(names) if name in self.replay.marks]
+        if not self.aim.finds_masked:
+            return (*checks, RAISED)
         sites = [site for inner in inside for site in self.sites.results[inner].values()]
-        return (*checks, RAISED, *(sites if self.aim.finds_masked else ()))
+        return (*checks, RAISED, *sites, *(inner for inner in inside if inner in self.replay.decisions))
 
     def _may_skip(self, loop: Loop, done: int, carry: list[Tagged], settled: bool) -> bool:
         """Skipping is exact while all is finite. Past that it takes an iteration that changed no tag."""

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from stablenum._finite import Severity, host_severity, severity, widen
-from stablenum._jaxpr.evaluate import bind, select_lanes
+from stablenum._jaxpr.evaluate import bind_varying, select_lanes
 from stablenum._jaxpr.sites import holds_floats
 from stablenum._mesh import largest, manual_axes, spread_like, vary
 from stablenum._replay import operands, rules, skipping, tags
@@ -24,7 +24,7 @@ from stablenum._replay.tags import NONE, Ranking, Tag
 
 def apply(signature: rules.Signature, *values: jax.Array) -> list[jax.Array]:
     with signature.eqn.ctx.manager:
-        return bind(signature.eqn, values)
+        return bind_varying(signature.eqn, values)
 
 
 def apply_to_mask(
@@ -75,7 +75,7 @@ class News(NamedTuple):
 
     Attributes:
       worst: the largest tag.
-      not_least: the complement of the smallest.
+      not_least: the complement of the smallest, where an element that is no NaN counts as 0.
       born: whether any is the site's own.
     """
 
@@ -104,7 +104,7 @@ def tag_result_and_news(
     (site, coarse), x = static, widen(out)
     tag = tag_result(site, out, tag, values, numbers)
     worst = jnp.where(jnp.isnan(x), Severity.NAN.value, jnp.isinf(x).astype(jnp.int32))
-    lanes = News(tag, ~tag, _is_born(tag, numbers[0].astype(jnp.int32)), worst)
+    lanes = News(tag, ~jnp.where(jnp.isnan(x), tag, NONE), _is_born(tag, numbers[0].astype(jnp.int32)), worst)
     news = tags.largest_together([spread_like(lane.astype(jnp.uint32), tag) for lane in lanes])
     return _gathered(coarse, tag), ForHost(largest(jnp.stack(news), manual_axes()))
 
@@ -112,7 +112,8 @@ def tag_result_and_news(
 def news_on_host(out: jax.Array, tag: Tag, number: int) -> News:
     """For arrays in host memory. Compiling that reduction would take as long as compiling the tags."""
     found = np.asarray(tag)
-    return News(found.max(), ~found.min(), _is_born(found, np.int32(number)).any(), host_severity(out))
+    least = found.min() if np.isnan(np.asarray(out)).all() else NONE
+    return News(found.max(), ~least, _is_born(found, np.int32(number)).any(), host_severity(out))
 
 
 def _is_born(tag: Any, number: Any) -> Any:

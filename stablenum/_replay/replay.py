@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 
 from stablenum import _compat
 from stablenum._finite import Severity
-from stablenum._jaxpr import effects, source
-from stablenum._jaxpr.evaluate import Evaluator, bind
+from stablenum._jaxpr import decisions, effects, source
+from stablenum._jaxpr.evaluate import Evaluator, bind_varying
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.phases import Phases
 from stablenum._jaxpr.sites import Site, Sites, holds_floats
@@ -71,6 +71,11 @@ class Replay:
         if node not in self._signatures:
             self._signatures[node] = Signature(node.eqn)
         return self._signatures[node]
+
+    @functools.cached_property
+    def decisions(self) -> dict[Node, int]:
+        """Numbers the operations that a NaN can steer, in program order."""
+        return {node: i for i, node in enumerate(filter(decisions.is_decision, self.body.walk()))}
 
     @functools.cached_property
     def has_optimizer(self) -> bool:
@@ -172,7 +177,7 @@ class SiteEvaluator(Evaluator, Generic[Box]):
     def apply(self, node: Node, values: list[jax.Array]) -> list[jax.Array]:
         if is_muted(node, self.options):
             return effects.stand_in(node, self.tapes.get(node), list(self.iteration))
-        return bind(node.eqn, values)
+        return bind_varying(node.eqn, values)
 
     def start(self, arrays: Sequence[ArrayLike]) -> list[Box]:
         return self.run(self.replay.body, self.visit(self.sites.arguments, list(map(self.lift, arrays))))

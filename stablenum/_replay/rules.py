@@ -167,7 +167,7 @@ def inherited_tags(
     found, problem = inherit(rule, flow.Operation(rule.eqn, values, floats, outs, rule.tangents, ranking))
     if rule.selects and (tested := given[0]) is not None:
         # `where(isnan(x), nan, y)` passes on the fault of `x`. Only a healthy test makes a new one.
-        tested = spread_like(jnp.where(tested >= FAULT, tested | COMPUTED, NONE), outs[0])
+        tested = spread_like(jnp.where(tested >= FAULT, tested & ~tags.NAN | COMPUTED, NONE), outs[0])
         found = [tested if tag is None else jnp.where(tag == 0, tested, tag) for tag in found]
     if rule.absorbs and (tag := found[0]) is not None:
         found = [tags.mark_repairable(tag, _any_zero([values[i] for i in rule.tangents]), ranking)]

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 
 from stablenum import _compat
 from stablenum._finite import Severity
 from stablenum._jaxpr import source
-from stablenum._replay import clock
+from stablenum._jaxpr.nodes import Node
+from stablenum._jaxpr.sites import Site
+from stablenum._replay import clock, steering
 from stablenum._replay.clock import Clock, OutOfTime
-from stablenum._replay.describe import describe
+from stablenum._replay.describe import at, describe
 from stablenum._replay.findings import CompiledFindings, Findings, HostFindings
-from stablenum._replay.host import Unsuited
+from stablenum._replay.host import MOST_ORIGINS, Unsuited
 from stablenum._replay.host_control import SHORT_STEP
 from stablenum._replay.kernels import Kernels
 from stablenum._replay.replay import RAISED, Options, Replay, ReplayInputs
+from stablenum._report import render
 from stablenum._report.report import Origin, Report
 from stablenum._step.step import summary
 from stablenum._step.traced import Check, TracedStep
@@ -71,6 +76,19 @@ class Explainer:
             self._compiled[fn, static] = jax.jit(functools.partial(fn, *static), compiler_options=options)
         return self._compiled[fn, static]
 
+    def steering(self, inputs: ReplayInputs, suspects: Iterable[Node]) -> Iterator[tuple[Node, list[str]]]:
+        """Yields the suspects at which a NaN decided a result, earliest first, each with those results."""
+        replay, paths = self.replay, steering.steered_paths(self.replay)
+        nodes, numbers = list(replay.decisions), np.zeros(len(replay.decisions), np.uint32)
+        for i in map(replay.decisions.__getitem__, suspects):
+            numbers[i] = len(nodes) - i
+        while paths and numbers.any():
+            found = np.asarray(self.jit(steering.follow, replay)(numbers.copy(), inputs))
+            if not (top := int(found.max())):
+                return
+            numbers[len(nodes) - top] = 0
+            yield nodes[len(nodes) - top], [paths[i] for i in np.flatnonzero(found == top)]
+
     def explain(
         self, inputs: ReplayInputs, failure: Failure, finds_masked: bool, timer: Clock
     ) -> Explanation:
@@ -79,7 +97,7 @@ class Explainer:
 
 
 class OriginSearch:
-    """The search for one report. With `finds_masked` it looks for masked faults at once, not on demand."""
+    """The search for one report. Without `finds_masked`, masked and steering faults are found on demand."""
 
     def __init__(
         self, explainer: Explainer, inputs: ReplayInputs, failure: Failure, finds_masked: bool, timer: Clock
@@ -222,18 +240,24 @@ class OriginSearch:
         taped = self.inputs.tapes is not None
         self.notes += [*findings.notes, *replay.notes(self.options, taped, bool(origins))]
 
-        def report(origins: tuple[Origin, ...], masked: Any = ()) -> Explanation:
+        def report(origins: tuple[Origin, ...], masked: Any = (), steered: Any = ()) -> Explanation:
             outputs, notes = (
                 _paths([RAISED] if self.failure.raised else failed),
                 tuple(dict.fromkeys(self.notes)),
             )
-            return Explanation(Report(outputs=outputs, origins=origins, notes=notes, masked=masked), intended)
+            found = Report(outputs=outputs, origins=origins, notes=notes, masked=masked, steered=steered)
+            return Explanation(found, intended)
 
         if not self.finds_masked:
-            return report(origins, self._masked_later)
+            return report(
+                origins, *(functools.partial(self._later, find) for find in (self._masked, self._steered))
+            )
         self._known = report(_suspects(origins, ()) if self.failure.raised else origins)
         masked = self._masked(self.notes.append)
-        return report(_suspects(origins, masked)) if self.failure.raised else report(origins, masked)
+        if self.failure.raised:
+            return report(_suspects(origins, masked))
+        self._known = report(origins, masked)
+        return report(origins, masked, self._steered(self.notes.append))
 
     def _masked(self, complain: Callable[[str], Any]) -> tuple[Origin, ...]:
         clock.set_stage("looking for masked faults")
@@ -246,16 +270,50 @@ class OriginSearch:
             complain(f"The search for masked faults failed: {summary(error)}")
         return ()
 
-    def _masked_later(self) -> tuple[Origin, ...]:
+    def _steered(self, complain: Callable[[str], Any]) -> tuple[Origin, ...]:
+        clock.set_stage("looking for NaNs that steered the step")
+        replay = self.explainer.replay
+        origins: dict[Site, Origin] = {}
+        try:
+            if not replay.decisions:
+                return ()
+            findings = self._for_masked or self._from_host(finds_masked=True)
+            met = findings.decisions()
+            for node, paths in self.explainer.steering(self.inputs, met):
+                for birth, element in met[node].items():
+                    if birth.site not in origins:
+                        origin = describe(replay, findings.read(birth, element))
+                        details = {**origin.details, "Decided": decision_in_words(replay, node, paths)}
+                        origins[birth.site] = dataclasses.replace(origin, details=details)
+                if len(origins) >= MOST_ORIGINS:
+                    break
+        except Unsuited as reason:
+            complain(f"NaNs that steered the step were not looked for, as {reason}.")
+        except Exception as error:
+            complain(f"The search for NaNs that steered the step failed: {summary(error)}")
+        return tuple(origins[site] for site in sorted(origins, key=lambda site: site.number))
+
+    def _later(self, find: Callable[[Callable[[str], Any]], tuple[Origin, ...]]) -> tuple[Origin, ...]:
         complaints: list[str] = []
         try:
-            return self._timed(functools.partial(self._masked, complaints.append))
+            return self._timed(functools.partial(find, complaints.append))
         except OutOfTime:
             complaints.append(self._out_of_time())
             return ()
         finally:
             for complaint in complaints:
                 warnings.warn(complaint, stacklevel=3)
+
+
+def decision_in_words(replay: Replay, node: Node, paths: Sequence[str]) -> str:
+    ends_loop = any(
+        level.parent and level.parent.name == "while" and level in level.parent.bodies[0].nodes
+        for level in node.lineage()
+    )
+    what = {"convert_element_type": "a cast to an integer"}.get(node.name, f"`{node.name}`")
+    return (
+        f"{'the test of a loop' if ends_loop else what}{at(replay, node)}, and so {render.some_paths(paths)}"
+    )
 
 
 def _paths(checks: Iterable[Check]) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from stablenum import _compat
 from stablenum._finite import severity, widen
-from stablenum._jaxpr import effects
+from stablenum._jaxpr import decisions, effects
 from stablenum._jaxpr.evaluate import select_lanes
 from stablenum._jaxpr.nodes import Node
 from stablenum._jaxpr.sites import Site, holds_floats
@@ -28,13 +28,13 @@ class Loop:
     """A `scan` or a `while`.
 
     Attributes:
-      watched: the checks and the sites inside it, at which a worse value than any so far is news.
+      watched: the checks, sites and decisions inside it, at which a worse value than any so far is news.
     """
 
     replay: Replay
     options: Options
     node: Node
-    watched: tuple[Check | Site, ...]
+    watched: tuple[Check | Site | Node, ...]
 
     @functools.cached_property
     def arity(self) -> tuple[int, int]:
@@ -80,7 +80,7 @@ class _Watchful(SiteEvaluator[Any]):
         super().__init__(loop.replay, loop.options, tapes, vary(jnp.array(False)))
         self._rows, self._known = {item: i for i, item in enumerate(loop.watched)}, jnp.asarray(known)
 
-    def _see(self, item: Check | Site, x: jax.Array, when: ArrayLike = True) -> None:
+    def _see(self, item: Check | Site | Node, x: jax.Array, when: ArrayLike = True) -> None:
         if item in self._rows:
             self.state |= jnp.any(when) & (severity(x) > self._known[self._rows[item]])
 
@@ -90,6 +90,8 @@ class _Watchful(SiteEvaluator[Any]):
 
     def operate(self, node: Node, boxes: list[Any]) -> list[Any]:
         outs = self.apply(node, boxes)
+        for x in decisions.compared(node, boxes) if node in self._rows else ():
+            self._see(node, x)
         for slot, site in self.sites.results[node].items():
             self._see(site, outs[slot])
         return outs
@@ -161,6 +163,8 @@ def skip(
         ys = [with_row(stack, y, index) for stack, y in zip(now.ys, outs[carried:], strict=True)]
         return Progress(now.done + jnp.where(news, 0, 1).astype(jnp.int32), carry, ys), news
 
+    if loop.length is None:  # Shards that make different numbers of trips end with different values.
+        start = start._replace(carry=vary(start.carry, node.bodies[0].outvars[0].aval.mat.varying))
     with node.eqn.ctx.manager:
         return lax.while_loop(goes_on, iterate, (start, jnp.array(False)))[0]
 

@@ -151,3 +151,13 @@ def birthplace_row(facts: Facts, born: Birthplace) -> tuple[str, str]:
         "empty segment": "an empty segment",
     }.get(born.how, f"`{born.name}`" + (f" of {numbers}" if numbers else ""))
     return "Source", f"{subject} {link} {what}{born.place}"
+
+
+def after_growth(hint: str, is_overflow: bool, learns: bool) -> str:
+    """The hint for a fault that ended a stretch of growth. `learns` tells that it updates parameters."""
+    cure = "find what makes it grow"
+    if learns:
+        cure = "lower the learning rate, or add warm-up, gradient clipping or weight decay"
+    if is_overflow:
+        return f"the run diverges, and this is only the last symptom: {cure}. A wider dtype would hide it."
+    return f"the run diverges, so first {cure}. As for this line: {hint}"

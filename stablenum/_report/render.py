@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
+import statistics
 import textwrap
 from collections.abc import Sequence
 from html import escape as escape_html
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stablenum._report.history import History
     from stablenum._report.report import Origin, Report
 
 _MOST_OUTPUTS = 6
 _MOST_OTHERS = 3
+_MOST_NUMBERS = 12
 _WIDTH = 100
 
 
@@ -60,6 +64,8 @@ def _headline(report: Report) -> str:
     origin, step = report.origin, [] if report.step is None else [f"step {report.step}"]
     if origin is None:
         title = "no output is NaN or infinite" if report.ok else "non-finite output of unknown origin"
+        if report.ok and report._steered and not callable(report._steered):
+            title += ", but a NaN decided some"
         return f"{title} ({step[0]})" if step else title
     scope = f" in {origin.scope}" if origin.scope else ""
     return f"{origin.cause}{scope} ({', '.join([origin.phase, *step])})"
@@ -88,6 +94,22 @@ def some_paths(paths: Sequence[str]) -> str:
     return ", ".join(_some(paths, _MOST_OUTPUTS))
 
 
+def some_numbers(numbers: Sequence[int]) -> str:
+    return ", ".join(_some(list(map(str, numbers)), _MOST_NUMBERS))
+
+
+def growth(history: History) -> list[str]:
+    """Says which outputs grew first, from when and by how much."""
+
+    def line(path: str) -> str:
+        sizes, step = history.magnitudes[path], history.began[path]
+        usual = statistics.median(x for x in sizes[: history.steps.index(step) + 1] if 0 < x < math.inf)
+        times, before, after = (number(float(f"{x:.2g}")) for x in (sizes[-1] / usual, usual, sizes[-1]))
+        return f"from step {step}, {path} grew {times} times, from {before} to {after}"
+
+    return _some(list(map(line, history.grew)), _MOST_OTHERS)
+
+
 def _rows(report: Report) -> list[tuple[str, str]]:
     rows = []
     if origin := report.origin:
@@ -110,14 +132,36 @@ def _rows(report: Report) -> list[tuple[str, str]]:
         rows += origin.details.items()
     if report.outputs:
         rows.append(("Outputs", some_paths(report.outputs)))
-    elif report.origins:
-        rows.append(("Outputs", "all finite, because the update was skipped"))
+    elif report.origin:
+        why = (
+            "but a NaN decided them"
+            if "Decided" in report.origin.details
+            else "because the update was skipped"
+        )
+        rows.append(("Outputs", f"all finite, {why}"))
+    if report.examples_note:
+        rows.append(("Examples", report.examples_note))
+    if report.history:
+        rows += _labelled("Growth", growth(report.history))
     shown = {str(report.origin)}
-    masked = () if callable(report._masked) else report.masked  # Printing must not start a replay.
-    for label, origins in (("Also", report.origins[1:]), ("Masked", masked)):
-        lines = [line for line in dict.fromkeys(map(str, origins)) if line not in shown]
-        rows += [("" if i else label, line) for i, line in enumerate(_some(lines, _MOST_OTHERS))]
+    for label, origins in (
+        ("Also", report.origins[1:]),
+        ("Steered", report._steered),
+        ("Masked", report._masked),
+    ):
+        new = {} if callable(origins) else {str(x): x for x in origins}  # Printing must not start a replay.
+        lines = [_with_decision(x) for line, x in new.items() if line not in shown]
+        rows += _labelled(label, _some(lines, _MOST_OTHERS))
+        shown.update(new if label == "Steered" else ())
     return rows + [("Note", note) for note in report.notes]
+
+
+def _labelled(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
+    return [("" if i else label, line) for i, line in enumerate(lines)]
+
+
+def _with_decision(origin: Origin) -> str:
+    return f"{origin} decided {origin.details['Decided']}" if "Decided" in origin.details else str(origin)
 
 
 def _wrap(head: str, body: str) -> list[str]:
@@ -140,7 +184,7 @@ def text(report: Report) -> str:
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
 
 
-def html(report: Report) -> str:
+def html(report: Report, chart: str = "") -> str:
     """Colours are inherited or translucent, so that the report suits light and dark notebooks."""
     origin = report.origin
     code = "margin:.5em 0;padding:.5em .7em;background:#8882;border-radius:4px;white-space:pre-wrap"
@@ -156,6 +200,7 @@ def html(report: Report) -> str:
     parts.append(
         f'<table style="border-collapse:collapse;color:inherit;font:inherit">{"".join(rows)}</table>'
     )
+    parts.append(chart)
     if origin and origin.hint:
         parts.append(f"<div><strong>Fix:</strong> {escape(origin.hint)}</div>")
     if origin and origin.stack:
@@ -163,7 +208,7 @@ def html(report: Report) -> str:
         parts.append(
             f'<details><summary>Stack</summary><pre style="{code}">{escape(*frames)}</pre></details>'
         )
-    colour = "#2e9e5b" if report.ok else "#d9443c"
+    colour = "#d9443c" if not report.ok else "#d98a1f" if report._steered else "#2e9e5b"
     return (
         f'<div style="border-left:4px solid {colour};padding:.4em 1em;max-width:64em">{"".join(parts)}</div>'
     )

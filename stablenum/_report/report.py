@@ -8,9 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from stablenum._jaxpr.source import Frame
-from stablenum._report import render
+from stablenum._report import chart, render
+from stablenum._report.history import History
 
 FORMAT_VERSION = 1
+# The JSON has these keys only where they hold something.
+_OPTIONAL = ("steered", "examples", "examples_note", "history")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,6 +79,10 @@ class Report:
       origins: the faults that they come from, earliest first.
       notes: what the replay could not tell, and why.
       step: the index of the call, if there is one.
+      examples: the rows of the batch that each make the step fail, as indices into its leading axis. It is
+        empty if the state is at fault, if no row alone is, or if that is not known.
+      examples_note: which of those it is, in words. Empty if the call had no batch.
+      history: from a guard, the magnitudes of the outputs in the calls before. Otherwise None.
     """
 
     __module__ = "stablenum"
@@ -88,9 +95,14 @@ class Report:
         masked: tuple[Origin, ...] | Callable[[], tuple[Origin, ...]] = (),
         notes: tuple[str, ...] = (),
         step: int | None = None,
+        steered: tuple[Origin, ...] | Callable[[], tuple[Origin, ...]] = (),
+        examples: tuple[int, ...] = (),
+        examples_note: str = "",
+        history: History | None = None,
     ) -> None:
         self.outputs, self.origins, self.notes, self.step = outputs, origins, notes, step
-        self._masked = masked
+        self.examples, self.examples_note, self.history = examples, examples_note, history
+        self._masked, self._steered = masked, steered
 
     @property
     def masked(self) -> tuple[Origin, ...]:
@@ -104,8 +116,19 @@ class Report:
         return self._masked
 
     @property
+    def steered(self) -> tuple[Origin, ...]:
+        """The origins of NaNs that spoilt no output, but decided a finite one.
+
+        Such a NaN went into an ordering comparison, an `argmax`, a sort or a cast to an integer, and perhaps
+        from there into a branch or a loop's test. A report from `guard` finds them when this is read.
+        """
+        if callable(self._steered):
+            self._steered = self._steered()
+        return self._steered
+
+    @property
     def ok(self) -> bool:
-        """Whether every output is finite and no update was skipped."""
+        """Whether every output is finite and no update was skipped. A failure under `strict` is not ok."""
         return not self.outputs and not self.origins
 
     @property
@@ -118,6 +141,7 @@ class Report:
         fields = {
             name: getattr(self, name) for name in ("ok", "step", "outputs", "origins", "masked", "notes")
         }
+        fields |= {name: value for name in _OPTIONAL if (value := getattr(self, name))}
         return {"format_version": FORMAT_VERSION, **_to_json(fields)}
 
     @classmethod
@@ -138,8 +162,12 @@ class Report:
                 masked=tuple(map(_origin, data["masked"])),
                 notes=tuple(data["notes"]),
                 step=data["step"],
+                steered=tuple(map(_origin, data.get("steered", ()))),
+                examples=tuple(data.get("examples", ())),
+                history=_history(data["history"]) if "history" in data else None,
+                examples_note=data.get("examples_note", ""),
             )
-        except (KeyError, TypeError) as error:
+        except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"This report is damaged: {error!r}. Use an intact copy.") from error
 
     def __eq__(self, other: object) -> bool:
@@ -154,7 +182,7 @@ class Report:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return render.html(self)
+        return render.html(self, chart.draw(self.history) if self.history else "")
 
 
 class NonFiniteError(FloatingPointError, AssertionError):
@@ -180,7 +208,7 @@ class NonFiniteError(FloatingPointError, AssertionError):
 
 
 def _to_json(x: Any) -> Any:
-    if isinstance(x, Origin):
+    if isinstance(x, (Origin, History)):
         return _to_json(vars(x))
     if isinstance(x, Frame):
         return x._asdict()
@@ -197,6 +225,12 @@ def _number(x: Any) -> Any:
     if isinstance(x, dict):
         return complex(float(x["real"]), float(x["imag"]))
     return float(x) if isinstance(x, str) else x
+
+
+def _history(data: dict[str, Any]) -> History:
+    magnitudes = {path: tuple(map(float, sizes)) for path, sizes in data["magnitudes"].items()}
+    began = sorted(data["began"].items(), key=lambda pair: pair[1])
+    return History(tuple(data["steps"]), magnitudes, dict(began))
 
 
 def _origin(data: dict[str, Any]) -> Origin:

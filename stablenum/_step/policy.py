@@ -1,4 +1,4 @@
-"""Which outputs are checked, and which may be infinite."""
+"""Which outputs are checked, which may be infinite, and whether a NaN may steer them."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ _MOST_LISTED = 40
 class Policy:
     ignore: tuple[str, ...] = ()
     allow_inf: tuple[str, ...] | bool = False
+    strict: bool = False
 
     @classmethod
-    def of(cls, ignore: Patterns, allow_inf: bool | Patterns) -> Policy:
+    def of(cls, ignore: Patterns, allow_inf: bool | Patterns, strict: bool = False) -> Policy:
         return cls(
             _patterns("ignore", ignore),
             allow_inf if isinstance(allow_inf, bool) else _patterns("allow_inf", allow_inf),
+            strict,
         )
 
     def select(self, paths: Sequence[str]) -> dict[str, bool]:

@@ -12,7 +12,7 @@ import jax
 
 from stablenum import _compat
 from stablenum._finite import Severity
-from stablenum._jaxpr import effects
+from stablenum._jaxpr import decisions, effects
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._primitives import Kind
 from stablenum._step.flatten import Results
@@ -78,7 +78,7 @@ class TracedStep:
         self.nodes = list(self.body.walk())
         self.marks = [node for node in self.nodes if node.name == "stablenum_mark"]
         floats = [is_inexact(atom.aval) for atom in self.body.outvars]
-        self.checks = list_checks(policy, results.paths, floats, self.marks)
+        self.policy, self.checks = policy, list_checks(policy, results.paths, floats, self.marks)
 
     def unfold(self, expand: bool = False) -> Body:
         captured = _compat.captured_tracers(self._traced)
@@ -110,9 +110,24 @@ class TracedStep:
         return tuple(check for check in self.checks if check.kind in ("watch", "stall"))
 
     @functools.cached_property
+    def heeded(self) -> tuple[int, ...]:
+        """The positions of the results of any dtype that are not ignored."""
+        everything = list_checks(
+            self.policy, self.results.paths, [True] * len(self.results.paths), self.marks
+        )
+        return tuple(check.position for check in everything if check.kind == "output")
+
+    @functools.cached_property
+    def strict_decisions(self) -> frozenset[Node]:
+        """The operations that each call must watch for a NaN."""
+        return frozenset(filter(decisions.is_decision, self.nodes) if self.policy.strict else ())
+
+    @functools.cached_property
     def needs_monitor(self) -> bool:
         """Whether something inside the step must come out, which its own executable cannot give."""
-        return bool(self.alarms or self.holds("check") or effects.recordable(self.body))
+        return bool(
+            self.alarms or self.strict_decisions or self.holds("check") or effects.recordable(self.body)
+        )
 
     @functools.cached_property
     def has_callback(self) -> bool:

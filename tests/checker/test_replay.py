@@ -175,3 +175,11 @@ def test_shards_that_take_different_branches():
         return lax.cond(x[0] < -1, root, jnp.sin, x)
 
     assert blamed(f, jnp.array([1.0, -0.5, -2.0, 4.0])).shard == {"data": 2}
+
+
+def test_an_infinity_that_stands_in_for_a_nan_stays_an_infinity(driver):
+    def step(x):
+        y = jnp.sqrt(x)
+        return jnp.log(1 / jnp.where(jnp.isnan(y), jnp.inf, y) + x + 1)  # guilty
+
+    assert blamed(step, -jnp.ones(2)).cause == "log of 0"
