@@ -29,7 +29,7 @@ def draw(history: History) -> str:
         ]
         for path in shown
     }
-    powers = [power for curve in curves.values() for _, power in curve]
+    powers = [power for path in named or curves for _, power in curves[path]]
     if len(history.steps) < 2 or not powers:
         return ""
     low, high = math.floor(min(powers)), math.floor(max(powers)) + 1
@@ -42,6 +42,9 @@ def draw(history: History) -> str:
         parts.append(_text(_LEFT - 6, y(power) + 4, "end", f"1e{power}"))
     parts.append(_text(_LEFT, _BOTTOM + 16, "start", f"step {history.steps[0]}"))
     parts.append(_text(_RIGHT, _BOTTOM + 16, "end", f"step {history.steps[-1]}"))
+    # An inner picture clips the calm curves that leave the range of the others.
+    box = 0, _TOP, _RIGHT, _BOTTOM - _TOP
+    parts.append('<svg x="{0}" y="{1}" width="{2}" height="{3}" viewBox="{0} {1} {2} {3}">'.format(*box))
     for path, curve in curves.items():
         points = " ".join(f"{x(step)},{y(power)}" for step, power in curve)
         pen = f'stroke="{named[path]}" stroke-width="2"' if path in named else 'stroke="#888" opacity=".45"'
@@ -55,7 +58,7 @@ def draw(history: History) -> str:
     return (
         f'<svg viewBox="0 0 {_RIGHT + 4} {_BOTTOM + 22}" role="img" aria-label="Magnitudes over the run" '
         f'style="display:block;width:100%;max-width:{_RIGHT}px;margin-top:.6em;font-size:11px">'
-        f'{"".join(parts)}</svg><div style="font-size:.85em;margin-bottom:.6em">{"".join(key)}</div>'
+        f'{"".join(parts)}</svg></svg><div style="font-size:.85em;margin-bottom:.6em">{"".join(key)}</div>'
     )
 
 

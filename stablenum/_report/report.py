@@ -171,7 +171,8 @@ class Report:
             raise ValueError(f"This report is damaged: {error!r}. Use an intact copy.") from error
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Report) and self.to_dict() == other.to_dict()
+        blank = {"history": _to_json(History())}  # A run of no calls says no more than no history does.
+        return isinstance(other, Report) and blank | self.to_dict() == blank | other.to_dict()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Report.from_dict, (self.to_dict(),)

@@ -47,7 +47,7 @@ def test_user_text_stays_text_in_html(report):
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), text.append
     parser.feed(report._repr_html_())
     assert not {"img", "b"} & set(tags)
-    assert "".join(text).count(HOSTILE) == 3 and report.origin.source in "".join(text)
+    assert "".join(text).count(HOSTILE) == 4 and report.origin.source in "".join(text)
 
 
 def test_a_healthy_report_says_so():
