@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from stablenum._dump import read, show
 from stablenum._report.render import printable
+from stablenum._selfcheck import table
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,33 +29,37 @@ def _parser() -> argparse.ArgumentParser:
     forms.add_argument("--json", dest="form", action="store_const", const=show.as_json, help="print JSON")
     forms.add_argument("--html", dest="form", action="store_const", const=show.as_html, help="print a page")
     command.set_defaults(form=show.as_text, run=_show)
+    summary = "Test stablenum's promises on the present backend, and print a table for a bug report."
+    commands.add_parser("check", help=summary, description=summary).set_defaults(run=_check)
     return parser
 
 
-def _show(options: argparse.Namespace) -> str:
-    opened = read.open_dump(options.dump)
-    rows = [] if options.no_arrays else show.measure(opened)
-    with read.refusing_damage(opened.folder):
-        return options.form(opened, rows)
+def _show(options: argparse.Namespace) -> int:
+    try:
+        opened = read.open_dump(options.dump)
+        rows = [] if options.no_arrays else show.measure(opened)
+        with read.refusing_damage(opened.folder):
+            text = options.form(opened, rows)
+    except MemoryError:
+        raise ValueError("The arrays do not fit in this host's memory. Pass --no-arrays.") from None
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
+    return 0
+
+
+def _check(_: argparse.Namespace) -> int:
+    return 0 if table.run() else 1
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status."""
     options = _parser().parse_args(arguments)
     try:
-        text = options.run(options)
-    except (ValueError, OSError, RuntimeError) as error:
-        print(f"stablenum: {printable(str(error))}", file=sys.stderr)
-        return 1
-    except MemoryError:
-        print("stablenum: The arrays do not fit in this host's memory. Pass --no-arrays.", file=sys.stderr)
-        return 1
-    try:
-        print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
+        return options.run(options)
     except BrokenPipeError:  # As after `| head`. Python would flush again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    return 0
+    except (ValueError, OSError, RuntimeError) as error:
+        print(f"stablenum: {printable(str(error))}", file=sys.stderr)
+    return 1
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-_PACKAGES = ("jaxlib", "numpy", "flax", "optax", "orbax-checkpoint")
+_PACKAGES = ("jaxlib", "numpy", "flax", "optax", "chex", "orbax-checkpoint")
 _JAX_OPTIONS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_threefry_partitionable")
 
 
@@ -37,14 +37,9 @@ def _plain(x: Any) -> Any:
     return x if is_json else str(x)
 
 
-def record(about: About, leaves: Sequence[Any]) -> dict[str, Any]:
-    """Returns JSON data. The meshes are those of the arrays among `leaves`."""
-    shardings = [x.sharding for x in leaves if isinstance(x, jax.Array)]
-    meshes = [s.mesh for s in shardings if isinstance(s, jax.sharding.NamedSharding)]
-    shapes = dict.fromkeys(tuple(mesh.shape.items()) for mesh in meshes)
+def environment() -> dict[str, Any]:
+    """Returns the versions, JAX's options and the devices, as JSON data."""
     return {
-        "step_name": about.step_name,
-        "options": {name: _plain(value) for name, value in about.options.items()},
         "versions": {
             "stablenum": sys.modules["stablenum"].__version__,
             "python": platform.python_version(),
@@ -54,5 +49,17 @@ def record(about: About, leaves: Sequence[Any]) -> dict[str, Any]:
         "jax_options": {name: _plain(getattr(jax.config, name)) for name in _JAX_OPTIONS},
         "devices": dict(collections.Counter(device.device_kind for device in jax.devices())),
         "processes": jax.process_count(),
+    }
+
+
+def record(about: About, leaves: Sequence[Any]) -> dict[str, Any]:
+    """Returns JSON data. The meshes are those of the arrays among `leaves`."""
+    shardings = [x.sharding for x in leaves if isinstance(x, jax.Array)]
+    meshes = [s.mesh for s in shardings if isinstance(s, jax.sharding.NamedSharding)]
+    shapes = dict.fromkeys(tuple(mesh.shape.items()) for mesh in meshes)
+    return {
+        "step_name": about.step_name,
+        "options": {name: _plain(value) for name, value in about.options.items()},
+        **environment(),
         "meshes": [{str(axis): size for axis, size in shape} for shape in shapes],
     }

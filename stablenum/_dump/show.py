@@ -43,18 +43,25 @@ def _measure(entry: dict[str, Any], stored: dict[str, np.ndarray]) -> dict[str, 
     return row | {"nonfinite": x.size - finite.size}
 
 
-def _facts(opened: read.Opened) -> list[tuple[str, str]]:
-    def pairs(mapping: dict[str, Any], between: str) -> str:
-        return ", ".join(f"{key}{between}{value}" for key, value in mapping.items())
+def pairs(mapping: dict[str, Any], between: str) -> str:
+    return ", ".join(f"{key}{between}{value}" for key, value in mapping.items())
 
+
+def software_and_devices(about: dict[str, Any]) -> list[tuple[str, str]]:
+    devices = ", ".join(f"{count} x {kind}" for kind, count in about["devices"].items())
+    return [
+        ("Versions", pairs(about["versions"], " ")),
+        ("Devices", f"{devices} in {about['processes']} process{'es' * (about['processes'] > 1)}"),
+    ]
+
+
+def _facts(opened: read.Opened) -> list[tuple[str, str]]:
     facts = [("Dump", str(opened.folder))]
     if about := opened.about:
-        devices = ", ".join(f"{count} x {kind}" for kind, count in about["devices"].items())
         facts += [
             ("Step", about["step_name"]),
             ("Options", pairs(about["options"] | about["jax_options"], "=")),
-            ("Versions", pairs(about["versions"], " ")),
-            ("Devices", f"{devices} in {about['processes']} process{'es' * (about['processes'] > 1)}"),
+            *software_and_devices(about),
             *(("Mesh", pairs(mesh, "=")) for mesh in about["meshes"] if mesh),
         ]
     else:

@@ -1,0 +1,1 @@
+"""`stablenum check`: the library's promises, tried on the present backend against known values."""
