@@ -175,7 +175,7 @@ class Trail:
                 if self._look(maker, 2, element, sought)[::2] != (-1, False)
                 else _as(here, "empty segment")
             )
-        carriers = self._carriers(node, maker, each)
+        carriers = self._carriers(node, maker, element, each)
         behind = {i: self._look(maker, i, element, sought) for i in carriers}
         if node.name == "select_n":
             chosen = 1 + int(behind[0].value)
@@ -212,7 +212,7 @@ class Trail:
             return _as(here, "underflow", numbers)
         return _as(here, "cancellation" if sums else "operation", numbers)
 
-    def _carriers(self, node: Node, maker: Maker, each: bool) -> list[int]:
+    def _carriers(self, node: Node, maker: Maker, element: int, each: bool) -> list[int]:
         """Returns the operands whose elements can be followed. Only floats have tags for the flow rules."""
         avals = [atom.aval for atom in node.eqn.invars]
         if node.op.kind is Kind.IDENTITY:
@@ -221,7 +221,20 @@ class Trail:
             return [i for i, aval in enumerate(avals) if not jnp.issubdtype(aval.dtype, jax.dtypes.extended)]
         if not node.op.keeps_zero or node.op.kind is Kind.PRODUCT or not all(aval.size for aval in avals):
             return []
+        if node.name in ("concatenate", "stack"):  # Of what may be hundreds, one holds the element.
+            return [i for i in [_joined_operand(node, element)] if holds_floats(avals[i])]
         return [0] if len(avals) == 1 else [i for i, aval in enumerate(avals) if holds_floats(aval)]
+
+
+def _joined_operand(node: Node, element: int) -> int:
+    eqn, joined = node.eqn, node.eqn.outvars[0].aval
+    index = np.unravel_index(element % joined.size, joined.shape)  # The numbers go on from shard to shard.
+    if node.name == "stack":
+        return int(index[eqn.params["axis"]])
+    axis = eqn.params["dimension"]
+    return int(
+        np.searchsorted(np.cumsum([atom.aval.shape[axis] for atom in eqn.invars]), index[axis], "right")
+    )
 
 
 def _plain(value: float, aval: Any) -> float:

@@ -91,7 +91,8 @@ class HostOperations(SiteEvaluator[Tagged]):
         return np.asarray(self.kernels.get(fn, static, self.region, agreed=True)(*args))
 
     def _is_readable(self, value: Any) -> bool:
-        return not self.region and isinstance(value, jax.Array) and is_on_one_cpu(value)
+        is_numpy = isinstance(value, np.ndarray) and self.kernels.uses_numpy
+        return not self.region and (is_numpy or (isinstance(value, jax.Array) and is_on_one_cpu(value)))
 
     def severity(self, value: Any) -> int:
         if isinstance(value, Filled):

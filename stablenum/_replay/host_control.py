@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import jax
@@ -103,7 +104,7 @@ class HostReplay(HostOperations):
 
     def scan(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
         """Runs each iteration in which something happens, and skips over the others."""
-        loop = Loop(self.replay, self.options, node, self._watched(node))
+        loop = Loop(self.replay, self.options, node, self._watched(node), self.aim.finds_masked)
         fixed, carried = loop.arity
         consts, carry, xs = boxes[:fixed], boxes[fixed : fixed + carried], boxes[fixed + carried :]
         stacks, done = _Stacks(self, loop), 0
@@ -122,7 +123,8 @@ class HostReplay(HostOperations):
             self.iteration.pop()
             if outs is None:
                 break
-            settled = may_assume and all(map(self._has_same_tags, outs, [*carry, *ys]))
+            pairs = itertools.compress(zip(outs, [*carry, *ys], strict=True), loop.needed)
+            settled = may_assume and all(itertools.starmap(self._has_same_tags, pairs))
             carry, ys = outs[:carried], outs[carried:]
             stacks.write(ys, done)
             done += 1
@@ -232,12 +234,12 @@ class HostReplay(HostOperations):
         return stop, list(map(self._with_tags_of, carry, end.carry, avals))
 
     def _array(self, value: Any, aval: Any) -> Any:
-        """Returns an array of the very type `aval`, with zeros for None."""
+        """Returns an array of a type that is not weak, with zeros for None."""
         if value is None:
             return self.compute(host_kernels.blank_stack, aval)
-        if isinstance(value, jax.Array) and value.weak_type == aval.weak_type:
+        if isinstance(value, jax.Array) and not value.weak_type:
             return value
-        return self.compute(host_kernels.as_array, aval.weak_type, value)
+        return self.compute(host_kernels.as_array, None, value)
 
     def _with_tags_of(self, old: Tagged, value: Any, aval: Any) -> Tagged:
         """Keeps the tags of those elements that are still bad."""

@@ -168,10 +168,10 @@ def blank_stack(aval: Any) -> jax.Array:
     return skipping.blank_stack(aval)
 
 
-def as_array(weak: bool, value: jax.Array) -> jax.Array:
+def as_array(_: None, value: jax.Array) -> jax.Array:
     if jnp.issubdtype(value.dtype, jax.dtypes.extended):
         return value
-    return lax.convert_element_type_p.bind(value, new_dtype=value.dtype, weak_type=weak, sharding=None)
+    return lax.convert_element_type_p.bind(value, new_dtype=value.dtype, weak_type=False, sharding=None)
 
 
 def where_bad(coarse: bool, value: jax.Array, tag: Tag) -> Tag | None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.interpreters import partial_eval
 from jax.typing import ArrayLike
 
 from stablenum import _compat
@@ -29,12 +31,14 @@ class Loop:
 
     Attributes:
       watched: the checks, sites and decisions inside it, at which a worse value than any so far is news.
+      is_whole: whether even the values that nothing reads must be right, as they may hold a masked fault.
     """
 
     replay: Replay
     options: Options
     node: Node
     watched: tuple[Check | Site | Node, ...]
+    is_whole: bool
 
     @functools.cached_property
     def arity(self) -> tuple[int, int]:
@@ -43,6 +47,23 @@ class Loop:
             return _compat.scan_arity(self.node.eqn)
         params = self.node.eqn.params
         return params["cond_nconsts"] + params["body_nconsts"], len(self.node.eqn.outvars)
+
+    @functools.cached_property
+    def needed(self) -> tuple[bool, ...]:
+        """For each result, whether anything depends on it. A simulator carries much that nothing does."""
+        node, (fixed, carried) = self.node, self.arity
+        if self.is_whole or self.options.raised or node.name != "scan":
+            return (True,) * len(node.eqn.outvars)
+        home = next(
+            body for body in (node.parent.bodies if node.parent else [self.replay.body]) if node in body.nodes
+        )
+        unread = set(home.finished[node])
+        needed = [var not in unread for var in node.eqn.outvars]
+        while True:
+            read = partial_eval.dce_jaxpr(node.bodies[0].jaxpr, needed)[1][fixed : fixed + carried]
+            if (wider := [*map(operator.or_, needed, read), *needed[carried:]]) == needed:
+                return tuple(needed)
+            needed = wider
 
     @property
     def length(self) -> int | None:
@@ -155,6 +176,10 @@ def skip(
                 outs = [select_lanes(going, new, old) for new, old in zip(outs, now.carry, strict=True)]
         else:
             outs = watchful.run(body, [*consts, *now.carry, *(row(x, index) for x in xs)])
+        stale = [*now.carry, *known.ys]
+        outs = [
+            new if is_needed else old for new, old, is_needed in zip(outs, stale, loop.needed, strict=True)
+        ]
         changes = [watchful.state, *(_is_news(x, old, True) for x, old in zip(outs, now.carry, strict=False))]
         changes += [_is_news(y, old, False) for y, old in zip(outs[carried:], known.ys, strict=True)]
         changes += [jnp.any((row(tag, index) if tag.ndim else tag) != 0) for tag in x_tags]

@@ -366,3 +366,11 @@ def test_stabilize_is_suggested_exactly_when_it_cures(name):
     loss, cures = LOSSES[name]
     assert all_finite(jax.jit(jax.grad(sn.stabilize(loss)))(ZERO)) == cures
     assert ("sn.stabilize" in failure(jax.grad(loss), ZERO).report.origin.hint) == cures
+
+
+@pytest.mark.parametrize("join", [jnp.concatenate, jnp.stack])
+def test_a_zero_is_followed_through_the_one_operand_of_a_join_that_holds_it(join):
+    parts = {name: jnp.ones((2, 3)) for name in "abcde"}
+    parts["d"] = parts["d"].at[1, 0].set(0)
+    report = sn.diagnose(lambda parts: jnp.log(join(list(parts.values()), axis=1)), parts)
+    assert "`parts/d`, which is 0 at [1,0]" in report.origin.details["Source"]

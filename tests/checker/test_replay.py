@@ -183,3 +183,17 @@ def test_an_infinity_that_stands_in_for_a_nan_stays_an_infinity(driver):
         return jnp.log(1 / jnp.where(jnp.isnan(y), jnp.inf, y) + x + 1)  # guilty
 
     assert blamed(step, -jnp.ones(2)).cause == "log of 0"
+
+
+def test_a_long_loop_does_not_compile_what_nothing_reads(monkeypatch):
+    def step(xs):
+        def body(carry, x):
+            total, relay, _ = carry
+            return (total + relay, root(x), jnp.cosh(total)), jnp.sinh(x)
+
+        return lax.scan(body, (0.0, 0.0, 0.0), xs)[0][0]
+
+    loops, skip = [], host_control.HostReplay._skip
+    monkeypatch.setattr(host_control.HostReplay, "_skip", lambda *args: loops.append(args[1]) or skip(*args))
+    assert blamed(step, jnp.ones(50).at[48].set(-1)).iteration == (48,)
+    assert loops[0].needed == (True, True, False, False)
