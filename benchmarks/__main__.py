@@ -10,10 +10,18 @@ import re
 
 import jax
 
-from benchmarks import failing, healthy, memory
+from benchmarks import accuracy, failing, functions, healthy, memory, timing
 
 SECTIONS = {
-    section.__name__: section for section in (healthy.steps, healthy.host, failing.failures, memory.memory)
+    section.__name__: section
+    for section in (
+        healthy.steps,
+        healthy.host,
+        failing.failures,
+        memory.memory,
+        functions.speed,
+        accuracy.accuracy,
+    )
 }
 PAGE = pathlib.Path(__file__).parent.parent / "docs" / "performance.md"
 
@@ -34,8 +42,7 @@ def main() -> None:
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"unknown section {unknown.pop()!r}: choose from {', '.join(SECTIONS)}")
     for name in options.sections or SECTIONS:
-        head, *rows = SECTIONS[name]()
-        table = "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
+        table = timing.markdown(SECTIONS[name]())
         text = f"{SECTIONS[name].__doc__}. JAX {jax.__version__}, {hardware()}.\n\n{table}\n"
         print(text, flush=True)
         if options.write:

@@ -1,4 +1,4 @@
-"""Measure each safe function's worst error against mpmath, beside the plain formula and the epsilon trick.
+"""Measure each safe function's worst error against mpmath, beside the plain formula.
 
     python -m benchmarks.accuracy [--dtype float32] [--points 2000] [--seed 0]
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import argparse
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +18,10 @@ import mpmath as mp
 import numpy as np
 
 import stablenum as sn
+from benchmarks import timing
+from benchmarks.timing import Table
 
-EPSILON = 1e-8
+POINTS = 2000
 WIDTH = 4
 
 Formula = Callable[..., jax.Array]
@@ -92,7 +94,6 @@ class Subject(NamedTuple):
     exact: Callable[..., Any]
     safe: Formula
     plain: Formula
-    padded: Formula | None = None
     floor: float = 0.0
     gradient_floor: float = 0.0
     narrow: bool = False
@@ -137,63 +138,45 @@ def _in_one_segment(fn: Formula) -> Formula:
     return lambda x: fn(x, jnp.zeros(WIDTH, jnp.int32), 1)[0]
 
 
-def _inside(x: jax.Array) -> jax.Array:
-    return jnp.clip(x, -1 + 1e-7, 1 - 1e-7)
-
-
-def _padded_norm(x: jax.Array) -> jax.Array:
-    return jnp.sqrt(x @ x + EPSILON)
-
-
 norm = jnp.linalg.norm
 
 # fmt: off
 SUBJECTS = (
-    Subject("safe_sqrt", lambda d: (d.positive(),), mp.sqrt, sn.safe_sqrt, jnp.sqrt,
-            lambda x: jnp.sqrt(x + EPSILON)),
-    Subject("safe_rsqrt", lambda d: (d.positive(),), lambda x: 1 / mp.sqrt(x), sn.safe_rsqrt, jax.lax.rsqrt,
-            lambda x: jax.lax.rsqrt(x + EPSILON)),
-    Subject("safe_divide", lambda d: (d.signed(), d.positive()), mp.fdiv, sn.safe_divide, jnp.divide,
-            lambda x, y: x / (y + EPSILON)),
+    Subject("safe_sqrt", lambda d: (d.positive(),), mp.sqrt, sn.safe_sqrt, jnp.sqrt),
+    Subject("safe_rsqrt", lambda d: (d.positive(),), lambda x: 1 / mp.sqrt(x), sn.safe_rsqrt, jax.lax.rsqrt),
+    Subject("safe_divide", lambda d: (d.signed(), d.positive()), mp.fdiv, sn.safe_divide, jnp.divide),
     Subject("safe_exp", lambda d: (d.uniform(d.info.minexp, d.info.maxexp) * math.log(2),), mp.exp,
             sn.safe_exp, jnp.exp, narrow=True),
-    Subject("safe_log", lambda d: (d.positive(),), mp.log, sn.safe_log, jnp.log,
-            lambda x: jnp.log(x + EPSILON)),
+    Subject("safe_log", lambda d: (d.positive(),), mp.log, sn.safe_log, jnp.log),
     Subject("safe_xlogy", lambda d: (d.signed(), d.positive()), lambda x, y: x * mp.log(y), sn.safe_xlogy,
-            jax.scipy.special.xlogy, lambda x, y: x * jnp.log(y + EPSILON)),
+            jax.scipy.special.xlogy),
     Subject("safe_power", lambda d: (d.positive(), d.uniform(0.01, 2) * d.signs()), mp.power, sn.safe_power,
-            jnp.power, lambda x, p: (x + EPSILON) ** p),
-    Subject("safe_arcsin", lambda d: (d.sine(),), mp.asin, sn.safe_arcsin, jnp.arcsin,
-            lambda x: jnp.arcsin(_inside(x))),
-    Subject("safe_arccos", lambda d: (d.sine(),), mp.acos, sn.safe_arccos, jnp.arccos,
-            lambda x: jnp.arccos(_inside(x))),
-    Subject("safe_arctanh", lambda d: (d.sine(),), mp.atanh, sn.safe_arctanh, jnp.arctanh,
-            lambda x: jnp.arctanh(_inside(x))),
-    Subject("safe_arctan2", lambda d: (d.signed(), d.signed()), mp.atan2, sn.safe_arctan2, jnp.arctan2,
-            lambda y, x: jnp.arctan2(y, x + EPSILON)),
-    Subject("safe_norm", lambda d: (d.vector(),), _length, sn.safe_norm, norm, _padded_norm),
+            jnp.power),
+    Subject("safe_arcsin", lambda d: (d.sine(),), mp.asin, sn.safe_arcsin, jnp.arcsin),
+    Subject("safe_arccos", lambda d: (d.sine(),), mp.acos, sn.safe_arccos, jnp.arccos),
+    Subject("safe_arctanh", lambda d: (d.sine(),), mp.atanh, sn.safe_arctanh, jnp.arctanh),
+    Subject("safe_arctan2", lambda d: (d.signed(), d.signed()), mp.atan2, sn.safe_arctan2, jnp.arctan2),
+    Subject("safe_norm", lambda d: (d.vector(),), _length, sn.safe_norm, norm),
     Subject("safe_normalize", lambda d: (d.vector(),), lambda x: x[0] / _length(x),
-            lambda x: sn.safe_normalize(x)[0], lambda x: x[0] / norm(x), lambda x: x[0] / _padded_norm(x)),
+            lambda x: sn.safe_normalize(x)[0], lambda x: x[0] / norm(x)),
     Subject("safe_cosine_similarity", lambda d: (d.vector() * [1, -1, 1, -1], d.vector()),
             lambda a, b: mp.fdot(a, b) / _length(a) / _length(b), sn.safe_cosine_similarity,
-            lambda a, b: a @ b / norm(a) / norm(b), lambda a, b: a @ b / (norm(a) * norm(b) + EPSILON), 1.0),
+            lambda a, b: a @ b / norm(a) / norm(b), floor=1.0),
     Subject("safe_angle", Draw.in_line, _angle, sn.safe_angle,
             lambda a, b: jnp.arccos(a @ b / norm(a) / norm(b))),
     Subject("safe_cdist", lambda d: tuple(np.split(d.data(), 2, axis=1)),
             lambda a, b: _length([u - v for u, v in zip(a, b, strict=True)]),
-            lambda a, b: sn.safe_cdist(a[None], b[None])[0, 0], lambda a, b: norm(a - b),
-            lambda a, b: _padded_norm(a - b)),
+            lambda a, b: sn.safe_cdist(a[None], b[None])[0, 0], lambda a, b: norm(a - b)),
     Subject("safe_mean", lambda d: (d.vector(),), lambda x: mp.fsum(x) / len(x), sn.safe_mean, jnp.mean),
     Subject("safe_mean, weighted", lambda d: (d.vector() * [1, 0.125, 1, 0.125], d.vector()),
             lambda x, w: mp.fdot(x, w) / mp.fsum(w), lambda x, w: sn.safe_mean(x, weights=w),
-            lambda x, w: jnp.average(x, weights=w), lambda x, w: x @ w / (w.sum() + EPSILON)),
+            lambda x, w: jnp.average(x, weights=w)),
     Subject("safe_var", lambda d: (d.data(),), _variance, sn.safe_var, jnp.var),
-    Subject("safe_std", lambda d: (d.data(),), lambda x: mp.sqrt(_variance(x)), sn.safe_std, jnp.std,
-            lambda x: jnp.sqrt(x.var() + EPSILON)),
+    Subject("safe_std", lambda d: (d.data(),), lambda x: mp.sqrt(_variance(x)), sn.safe_std, jnp.std),
     Subject("safe_softmax", lambda d: (d.logits(),), lambda x: mp.exp(_log_softmax(x)),
             lambda x: sn.safe_softmax(x)[0], lambda x: jax.nn.softmax(x)[0], gradient_floor=0.25),
     Subject("safe_log_softmax", lambda d: (d.logits(),), _log_softmax, lambda x: sn.safe_log_softmax(x)[0],
-            lambda x: jax.nn.log_softmax(x)[0], lambda x: jnp.log(jax.nn.softmax(x)[0] + EPSILON),
+            lambda x: jax.nn.log_softmax(x)[0],
             gradient_floor=1.0),
     Subject("safe_logsumexp", lambda d: (d.logits(),), lambda x: x[0] - _log_softmax(x), sn.safe_logsumexp,
             jax.nn.logsumexp, floor=1.0),
@@ -280,26 +263,24 @@ def _cell(errors: Errors) -> str:
     return " / ".join(map(show, errors))
 
 
-def table(dtype: str, points: int, seed: int) -> Iterator[str]:
-    """Yield the lines of a Markdown table."""
-    yield "| function | stablenum | plain formula | with an epsilon |"
-    yield "|---|---|---|---|"
+def accuracy(dtype: str = "float32", points: int = POINTS, seed: int = 0) -> Table:
+    """The worst error of the value / of the gradient, in ulps"""
+    rows = [["", "stablenum", "the plain formula"]]
     for subject in SUBJECTS:
-        formulas = [subject.safe, subject.plain, *filter(None, [subject.padded])]
-        cells = [*map(_cell, measure(subject, formulas, dtype, points, seed)), ""]
-        name, comma, variant = subject.name.partition(",")
-        yield f"| `{name}`{comma}{variant} | {' | '.join(cells[:3])} |"
+        timing.announce(f"the accuracy of {subject.name}")
+        errors = measure(subject, [subject.safe, subject.plain], dtype, points, seed)
+        rows.append([timing.as_code(subject.name), *map(_cell, errors)])
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--dtype", default="float32", choices=["float16", "bfloat16", "float32", "float64"])
-    parser.add_argument("--points", type=int, default=2000, help="for each function")
+    parser.add_argument("--points", type=int, default=POINTS, help="for each function")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     print(f"Worst ulps, value / gradient: {options.dtype}, JAX {jax.__version__}, {jax.default_backend()}\n")
-    for line in table(options.dtype, options.points, options.seed):
-        print(line, flush=True)
+    print(timing.markdown(accuracy(options.dtype, options.points, options.seed)))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import argparse
 import functools
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +20,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import stablenum as sn
+from benchmarks import timing
+from benchmarks.timing import Table
 
+SHAPE = 1024, 1024
 TURNS = 11
 TURN_SECONDS = 0.015
 ROWS_PER_SEGMENT = 16
@@ -154,16 +157,16 @@ def measure(pair: Pair, shape: tuple[int, int], dtype: str) -> list[tuple[float,
     return [compare(*calls(value, ids, *operands)), compare(*calls(gradient, cotangent, ids, *operands))]
 
 
-def table(words: list[str], shape: tuple[int, int], dtype: str) -> Iterator[str]:
-    """Yield the lines of a Markdown table."""
-    yield "| function | value | value and gradient | plain formula, ms |"
-    yield "|---|---|---|---|"
+def speed(words: Sequence[str] = ("",), shape: tuple[int, int] = SHAPE, dtype: str = "float32") -> Table:
+    """Time as a ratio to the plain formula's"""
+    rows = [["", "value", "value and gradient", "the plain formula, ms"]]
     for pair in PAIRS:
         if any(word in pair.name for word in words):
+            timing.announce(f"the speed of {pair.name}")
             times, ratios = zip(*measure(pair, shape, dtype), strict=True)
-            name, comma, variant = pair.name.partition(",")
             cells = [f"{ratio:.2f}" for ratio in ratios] + [" / ".join(f"{t * 1e3:.2f}" for t in times)]
-            yield f"| `{name}`{comma}{variant} | {' | '.join(cells)} |"
+            rows.append([timing.as_code(pair.name), *cells])
+    return rows
 
 
 def main() -> None:
@@ -171,13 +174,12 @@ def main() -> None:
     parser.add_argument(
         "-k", nargs="+", default=[""], help="only the functions whose name holds one of these"
     )
-    parser.add_argument("--shape", type=int, nargs=2, default=[1024, 1024], help="of each operand")
+    parser.add_argument("--shape", type=int, nargs=2, default=SHAPE, help="of each operand")
     parser.add_argument("--dtype", default="float32", choices=["float16", "bfloat16", "float32", "float64"])
     options = parser.parse_args()
     print(f"Time over the plain formula's: {options.dtype}, JAX {jax.__version__}, {jax.default_backend()}\n")
     with jax.enable_x64(options.dtype == "float64"):
-        for line in table(options.k, tuple(options.shape), options.dtype):
-            print(line, flush=True)
+        print(timing.markdown(speed(options.k, tuple(options.shape), options.dtype)))
 
 
 if __name__ == "__main__":

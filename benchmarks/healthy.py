@@ -58,6 +58,8 @@ TOOLS: dict[str, tuple[Any, Any, dict[str, Any]]] = {
         {},
     ),
     "`guard(lag=2)`": (jax.jit, lambda step: sn.guard(jax.jit(step), lag=2), {}),
+    "`guard(history=False)`": (jax.jit, lambda step: sn.guard(jax.jit(step), history=False), {}),
+    "`guard(strict=True)`": (jax.jit, lambda step: sn.guard(jax.jit(step), strict=True), {}),
     "`jit(checked(step))`, thrown each step": (jax.jit, lambda step: _raising(sn.checked(step)), {}),
     "`skip_nonfinite`": (donating, donating, {"optimizer": sn.skip_nonfinite}),
     "`stabilize`": (donating, donating, {"loss": sn.stabilize}),

@@ -21,6 +21,17 @@ def announce(what: str) -> None:
     print(f"measuring {what}", file=sys.stderr, flush=True)
 
 
+def markdown(table: Table) -> str:
+    head, *rows = table
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
+
+
+def as_code(name: str) -> str:
+    """Spells a function, which may be followed by a comma and a variant."""
+    function, comma, variant = name.partition(",")
+    return f"`{function}`{comma}{variant}"
+
+
 def seconds(action: Callable[[], Any]) -> float:
     start = time.perf_counter()
     jax.block_until_ready(action())
