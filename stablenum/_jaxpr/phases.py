@@ -17,6 +17,7 @@ from stablenum._jaxpr.nodes import Body, Node
 from stablenum._primitives import Kind
 
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+_DECOMPOSITIONS = ("eigh", "eig", "svd", "qr")  # Their derivatives are singular where they are not.
 _PREPARATION = ("convert_element_type", "broadcast_in_dim", "pvary")
 
 
@@ -59,6 +60,7 @@ class Phases:
         self._primals: dict[Any, Node] = {}
         self._forward: set[Any] = set()
         self._cotangents: dict[Node, tuple[int, ...]] = {}
+        self._hoisted = _hoisted(body)
         self._find_cotangents(body, set())
         self._find_needed(body, [True] * len(body.jaxpr.outvars))
         self._classify(body, False, {})
@@ -93,6 +95,14 @@ class Phases:
             if not self._places[level].in_rule and level is not node:
                 break
         return None
+
+    def is_in_users_rule(self, node: Node | None) -> bool:
+        """Tells whether the node is backward, and part of a derivative rule that the user wrote."""
+        if node is None or node not in self._backward:
+            return False
+        # A rule that runs inside a `jit` or a loop has the frames of its call, and not its own.
+        primals = (self._primals.get(self._places[level].anchor) for level in node.lineage())
+        return source.is_in_users_rule(node) or any(map(_is_users_custom_call, primals))
 
     def _find_needed(self, body: Body, results: list[bool]) -> list[bool]:
         """Collects the nodes with a path to a result, or to a dead end, that is never transposed.
@@ -131,19 +141,25 @@ class Phases:
         }
         for node in body.nodes:
             place, direction = self._places[node], _direction(node)
+            if direction == "plain" and not self._hoisted.isdisjoint(node.lineage()):
+                direction = "differentiated"
             traceback = node.eqn.source_info.traceback
-            if head is None or head.eqn.source_info.traceback is not traceback or head.name in _PREPARATION:
+            if head is None or head.eqn.source_info.traceback is not traceback:
+                head = node
+            if head.name in _PREPARATION or node.name in _DECOMPOSITIONS:
                 head = node
             identity = id(traceback), node.name
             depth = _jvp_depth(node) if direction == "differentiated" else 0
             if custom := next((n for n in node.lineage() if n is not node and n.name in _CUSTOM), None):
                 backward = custom in self._backward  # What is inside is never differentiated.
             elif direction == "recomputed":
-                backward = identity not in self._forward
+                # The slope of a power holds a second power.
+                backward = identity not in self._forward or (node.name == "pow" and head is not node)
             elif direction == "differentiated":
                 follows = head is not node
-                # `jax.numpy` wraps a function with a domain one to one, so what follows is its derivative.
-                backward = place.in_builtin_rule or (follows and head.op.domain is not None)
+                # `jax.numpy` wraps these functions one to one, so what follows is their derivative.
+                is_single = head.op.domain is not None or head.name in _DECOMPOSITIONS
+                backward = place.in_builtin_rule or (follows and is_single)
                 backward |= node not in self._needed and (follows or in_rule or place.in_rule)
                 if not node.bodies:
                     is_derived = any(derived.get(id(atom), depth + 1) <= depth for atom in node.eqn.invars)
@@ -172,6 +188,20 @@ class Phases:
                 derived.update((id(var), within[id(atom)]) for atom, var in results if id(atom) in within)
 
 
+def _hoisted(body: Body) -> set[Node]:
+    """JAX takes what no iteration changes out of a differentiated `scan`, and drops its name stack."""
+    scans = [node for node in body.walk() if node.name == "scan" and _direction(node) == "transposed"]
+    inside = {id(inner.eqn.source_info.traceback) for scan in scans for inner in scan.bodies[0].walk()}
+    return {node for node in body.walk() if id(node.eqn.source_info.traceback) in inside}
+
+
+def _is_users_custom_call(node: Node | None) -> bool:
+    if node is None or node.name not in _CUSTOM:
+        return False
+    file = node.bodies[0].jaxpr.debug_info.func_filename
+    return file is not None and source.module_of(file) is None
+
+
 def _jvp_depth(node: Node) -> int:
     return sum(source.transformations(level).count("jvp") for level in node.lineage())
 
@@ -189,6 +219,8 @@ def _is_tangent_of(head: Node, node: Node) -> bool:
 
 def _rank(node: Node) -> int:
     """Orders the forward equations of one call by how well they name it."""
+    if _is_users_custom_call(node):
+        return 4
     if node.op.kind is Kind.MATRIX and node.op.flow == "matrix":
         return 3
     return 2 if node.op.domain and node.name != "div" else int(node.name not in _PREPARATION)

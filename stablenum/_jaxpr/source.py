@@ -93,16 +93,19 @@ def is_called_by_user(node: Node) -> bool:
 
 def is_in_users_rule(node: Node | None) -> bool:
     """Tells whether a backward node is part of a `custom_jvp` or `custom_vjp` rule that the user wrote."""
-    frames = [frame for level in (node.lineage() if node else ()) for frame in own_frames(level)]
-    for depth, frame in enumerate(frames):
-        name = frame.function.rpartition(".")[2]
-        if _compat.calls_derivative_rule(module_of(frame.file), name) and None in map(
-            package_of, frames[:depth]
-        ):
-            return True
-        if _compat.is_custom_vjp_frame(frame.function):  # A backward rule has the frames of its call.
-            caller = next((f for f in frames[depth:] if not is_machinery(f.file)), None)
-            return caller is not None and package_of(caller) is None
+    levels = [own_frames(level) for level in (node.lineage() if node else ())]
+    for number, frames in enumerate(levels):
+        for depth, frame in enumerate(frames):
+            calls_rule = _compat.calls_derivative_rule(
+                module_of(frame.file), frame.function.rpartition(".")[2]
+            )
+            # The user's frames at an inner level are those of a body that JAX's own rule differentiates.
+            if calls_rule and None in map(package_of, frames[:depth]):
+                return True
+            if _compat.is_custom_vjp_frame(frame.function):  # A backward rule has the frames of its call.
+                outer = itertools.chain(frames[depth:], *levels[number + 1 :])
+                caller = next((f for f in outer if not is_machinery(f.file)), None)
+                return caller is not None and package_of(caller) is None
     return False
 
 

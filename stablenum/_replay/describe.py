@@ -81,7 +81,7 @@ def describe(replay: Replay, fault: Fault) -> Origin:
         argument=argument,
         sizes=_indexed_sizes(node),
         birthplace=fault.birthplace,
-        own_rule=backward and source.is_in_users_rule(node),
+        own_rule=backward and replay.phases.is_in_users_rule(node),
         has_optimizer=replay.has_optimizer,
         tests_gradients=replay.tests_gradients,
     )

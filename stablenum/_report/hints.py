@@ -73,10 +73,8 @@ def offer(facts: Facts, name: str, gives: str) -> str:
 def at_singular_point(facts: Facts, domain: Domain | None) -> str:
     """The hint for a value that does not exist, at the very edge of a domain."""
     name, born = replacement(facts, domain), facts.birthplace
-    if born and born.how == "underflow" and name not in ("safe_norm", "safe_cosine_similarity"):
-        way = "Stay in log space, with jax.nn.log_softmax, jax.nn.log_sigmoid or jax.nn.logsumexp"
-        way = way if born.name in ("exp", "exp2", "logistic", "erfc") else "Rescale it, or use a wider dtype"
-        return f"the true operand is not 0, so any stand-in would be wrong. {way}"
+    if hint := _after_underflow(born, name):
+        return hint
     if born and born.how == "empty segment" and facts.primitive == "div":
         return "sn.safe_segment_mean gives 0 for an empty segment; pass `fill=` if another number suits"
     if name in ("safe_log", "safe_xlogy"):
@@ -93,6 +91,19 @@ def at_singular_point(facts: Facts, domain: Domain | None) -> str:
     if facts.primitive == "log1p":
         return "if the operand is minus a probability, work with logits and jax.nn.log_sigmoid"
     return "the function has no finite value here, so keep the operand away from this point"
+
+
+def _after_underflow(born: Birthplace | None, replacement: str | None) -> str | None:
+    """Only a function that would not have underflowed may stand in."""
+    if (
+        not born
+        or born.how != "underflow"
+        or replacement in ("safe_norm", "safe_cosine_similarity", "safe_std")
+    ):
+        return None
+    way = "Stay in log space, with jax.nn.log_softmax, jax.nn.log_sigmoid or jax.nn.logsumexp"
+    way = way if born.name in ("exp", "exp2", "logistic", "erfc") else "Rescale it, or use a wider dtype"
+    return f"the true operand is not 0, so any stand-in would be wrong. {way}"
 
 
 def outside_domain(facts: Facts, domain: Domain) -> str:
@@ -122,7 +133,10 @@ def outside_domain(facts: Facts, domain: Domain) -> str:
 
 def at_singular_slope(facts: Facts, domain: Domain) -> str:
     """The hint for a value that exists and a slope that does not."""
-    if name := replacement(facts, domain):
+    name = replacement(facts, domain)
+    if hint := _after_underflow(facts.birthplace, name):
+        return hint
+    if name:
         wrong = "which is wrong if the whole function is smooth, as a rotation at rest is"
         return offer(facts, name, f"a zero slope here, {wrong}")
     return "keep the operand away from this point"

@@ -374,3 +374,10 @@ def test_a_zero_is_followed_through_the_one_operand_of_a_join_that_holds_it(join
     parts["d"] = parts["d"].at[1, 0].set(0)
     report = sn.diagnose(lambda parts: jnp.log(join(list(parts.values()), axis=1)), parts)
     assert "`parts/d`, which is 0 at [1,0]" in report.origin.details["Source"]
+
+
+def test_a_slope_at_an_underflow_gets_no_stand_in():
+    x = np.float32(-200)
+    hint = sn.diagnose(jax.grad(lambda x: jnp.log(jax.nn.sigmoid(x))), x).origin.hint
+    assert "jax.nn.log_sigmoid" in hint and "sn.s" not in hint, hint
+    assert jax.grad(jax.nn.log_sigmoid)(x) == pytest.approx(1 / (1 + np.exp(-200.0)))
