@@ -6,6 +6,7 @@ nav:
   - index.md
   - my-loss-is-nan.md
   - reports.md
+  - why.md
   - checker.md
   - dumps.md
   - functions.md

@@ -46,7 +46,7 @@ from stablenum._report.history import History
 from stablenum._report.report import NonFiniteError, Origin, Report
 from stablenum._stabilize import stabilize
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchStats",

@@ -119,3 +119,16 @@ def test_dump_in_two_stages(stage):
         assert (dump.report.origin.cause, dump.report.origin.operands) == ("sqrt of a negative number", (-1,))
     else:
         assert dump.report.origin is None and "never ended" in dump.report.notes[0]
+
+
+def test_a_report_with_examples_a_history_and_a_steering_nan():
+    """Its first output doubled in each of the steps from 100 to 119."""
+    folder = FIXTURES.with_name("0.2")
+    data = json.loads((folder / "why.json").read_text())
+    error, history = pickle.loads((folder / "why.pickle").read_bytes())
+    for report in (sn.Report.from_dict(data), error.report):
+        assert report.to_dict().items() >= data.items()
+        assert (report.examples, report.steered[0].cause) == ((2,), "log of a negative number")
+        assert report.history == history
+    assert (history.steps, history.grew) == (tuple(range(100, 120)), ("out/0",))
+    assert history.magnitudes["out/0"] == tuple(2.0**n for n in range(1, 21))

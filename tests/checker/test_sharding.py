@@ -134,5 +134,5 @@ def test_two_processes_fail_at_the_same_step_with_the_same_origin(tmp_path):
     finally:
         for process in processes:
             process.kill()
-    assert results[0] == results[1] == [f"lag {lag}: step 3 log (6,) {{'data': 3}}" for lag in (0, 2)]
+    assert results[0] == results[1] == [f"lag {lag}: step 3 log (6,) {{'data': 3}} (6,)" for lag in (0, 2)]
     assert sn.load_dump(tmp_path).arrays["args/1"].tolist() == [1, 1, 1, 1, 1, 1, -1, 1]
