@@ -11,6 +11,8 @@ nav:
   - functions.md
   - layers.md
   - optax.md
+  - keras.md
+  - ranges.md
   - loss-scaling.md
   - stabilize.md
   - performance.md

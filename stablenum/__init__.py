@@ -42,6 +42,7 @@ from stablenum._ops import (
 from stablenum._optax.clipping import safe_clip_by_global_norm
 from stablenum._optax.health import HealthState, health, record_health
 from stablenum._optax.skipping import SkipNonfiniteState, ZeroNonfiniteState, skip_nonfinite, zero_nonfinite
+from stablenum._ranges import Range, Ranges, ranges
 from stablenum._report.report import NonFiniteError, Origin, Report
 from stablenum._stabilize import stabilize
 
@@ -55,6 +56,8 @@ __all__ = [
     "HealthState",
     "NonFiniteError",
     "Origin",
+    "Range",
+    "Ranges",
     "Report",
     "SkipNonfiniteState",
     "Status",
@@ -66,6 +69,7 @@ __all__ = [
     "health",
     "init_batch_stats",
     "load_dump",
+    "ranges",
     "record_health",
     "safe_angle",
     "safe_arccos",
@@ -105,6 +109,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _types.ModuleType:
-    if name in ("linen", "nnx"):  # Loaded on first use, so that `import stablenum` does not import Flax.
+    if name in ("linen", "nnx", "keras"):  # Loaded on first use, since Flax and Keras are slow to import.
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -204,3 +204,15 @@ def _direction(node: Node) -> str:
                 return "transposed"
             differentiated |= is_transform and name == "jvp"
     return "differentiated" if differentiated else "plain"
+
+
+def is_differentiated(node: Node) -> bool:
+    """Tells whether the node belongs to a differentiated function, in either phase."""
+    return _direction(node) != "plain"
+
+
+def is_in_last_transposition(node: Node) -> bool:
+    """Tells whether the node is transposed, and not in a gradient that is itself a part of the loss."""
+    names = (name for level in reversed(list(node.lineage())) for name in source.transformations(level))
+    outermost = next((name for name in names if name in ("jvp", "transpose")), None)
+    return outermost == "transpose" and _direction(node) == "transposed"

@@ -1,0 +1,45 @@
+"""Finds the operations that a loss scale multiplies.
+
+Not every backward one is: the slope of `sqrt` is needed only by the derivative, and is the same at any scale.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from stablenum import _compat
+from stablenum._jaxpr import phases, source
+from stablenum._jaxpr.nodes import Body, Node
+from stablenum._jaxpr.sites import holds_floats
+from stablenum._primitives import Kind
+from stablenum._ranges.flow import Flow
+
+_COTANGENT, _ONE = "a cotangent", "the number 1, with which `jax.grad` begins"
+
+
+class _Cotangents(Flow[str]):
+    def constant(self, value: Any, aval: Any) -> str | None:
+        return _ONE if holds_floats(aval) and not aval.ndim and np.asarray(value) == 1 else None
+
+    def primitive(self, node: Node, given: list[str | None]) -> str | None:
+        if not phases.is_in_last_transposition(node):
+            return None
+        if not any(holds_floats(var.aval) for var in node.eqn.outvars):
+            return None
+        if _COTANGENT in given or not _is_in_backward_rule(node):
+            return _COTANGENT
+        # A `custom_vjp` rule computes its slopes among its cotangents, and may be the first to get one.
+        return _COTANGENT if _ONE in given and (node.name == "mul" or node.op.kind is Kind.MOVE) else None
+
+
+def _is_in_backward_rule(node: Node) -> bool:
+    frames = (frame for level in node.lineage() for frame in source.own_frames(level))
+    return any(_compat.is_custom_vjp_frame(frame.function) for frame in frames)
+
+
+def scaled_by_loss(body: Body) -> set[Node]:
+    flow = _Cotangents()
+    flow.run(body, [None] * len(body.invars))
+    return {node for node, fact in flow.results.items() if fact}

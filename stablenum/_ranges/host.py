@@ -1,0 +1,184 @@
+"""Runs a step from the host, one operation at a time, and reads a tally of each result.
+
+Equal operations share their executables, so a deep model compiles no more than one layer does.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stablenum import _compat
+from stablenum._jaxpr.evaluate import Evaluator
+from stablenum._jaxpr.nodes import Body, Node
+from stablenum._mesh import manual_axes
+from stablenum._ranges import compiled, probe, tally
+from stablenum._ranges.compiled import Part, Probes
+from stablenum._ranges.probe import Probe
+from stablenum._ranges.tally import Tally
+from stablenum._replay import host_kernels, kernels
+from stablenum._replay.kernels import ForHost, Kernel, Kernels, Region
+from stablenum._replay.replay import Replay
+
+# Compiling an operation with its tally takes about as long as running it this often from the host.
+MOST_TRIPS = 256
+
+
+@dataclasses.dataclass
+class Total:
+    """The tallies of one operation, over its results, iterations and shards."""
+
+    largest: float
+    peak: float
+    iteration: tuple[int, ...]
+    counts: np.ndarray
+
+    def add(self, later: Total) -> None:
+        if later.largest > self.largest:
+            self.largest, self.iteration = later.largest, later.iteration
+        self.peak, self.counts = max(self.peak, later.peak), self.counts + later.counts
+
+
+def plain_tally(_: None, x: jax.Array) -> Tally:
+    return tally.of_array(x).over_shards(manual_axes())
+
+
+def _full_tally(each: Probe, operands: list[jax.Array], out: jax.Array) -> Tally:
+    return probe.measure(each, operands, out).over_shards(manual_axes())
+
+
+def _stack(_: None, rows: list[jax.Array]) -> jax.Array:
+    return jnp.stack(rows)
+
+
+class Survey(Evaluator):
+    """One run of a step.
+
+    Attributes:
+      totals: for each operation that has run, and each dtype among its results.
+    """
+
+    def __init__(self, replay: Replay, probes: Probes, compiler: Kernels) -> None:
+        super().__init__()
+        self._replay, self._probes, self._kernels = replay, probes, compiler
+        self._region: Region | None = None
+        self._indices: list[int] = []
+        self._trips: collections.Counter[Node] = collections.Counter()
+        self.totals: dict[tuple[Node, np.dtype], Total] = {}
+
+    def go(self, arrays: Sequence[Any]) -> None:
+        body = self._replay.body
+        atoms = (atom for node in body.walk() for atom in (*node.eqn.invars, *node.eqn.outvars))
+        if all(isinstance(atom.aval, jax.core.ShapedArray) for atom in atoms):
+            self.run(body, arrays)
+        else:  # A `jax.Ref` cannot pass from one executable to the next.
+            self._compiled(body, list(arrays))
+
+    def _compute(self, fn: Kernel, static: Any, *args: Any) -> Any:
+        return self._kernels.get(fn, static, self._region)(*args)
+
+    def _read(self, fn: Kernel, static: Any, *args: Any) -> Any:
+        return jax.tree.map(np.asarray, self._kernels.get(fn, static, self._region, agreed=True)(*args))
+
+    def _note(self, node: Node, each: Probe, found: Tally) -> None:
+        if not found.counts.any():  # It is in a compiled branch that was not taken.
+            return
+        iteration = (*self._indices, *found.iteration.tolist())
+        largest, peak = tally.as_float(found.largest), tally.as_float(found.peak)
+        total = Total(largest, peak, iteration, found.counts.astype(np.float64))
+        if (known := self.totals.setdefault((node, each.dtype), total)) is not total:
+            known.add(total)
+
+    def at(self, node: Node) -> Any:
+        return contextlib.nullcontext()  # Each kernel enters the context of its own equation.
+
+    def primitive(self, node: Node, boxes: list[Any]) -> list[Any]:
+        if compiled.is_assertion(node):
+            return []
+        outs = self._compute(host_kernels.apply, self._replay.signature(node), *boxes)
+        for each in self._probes.get(node, ()):
+            found = self._read(plain_tally, None, outs[each.slot])
+            if each.needs_operands(found):
+                found = self._read(_full_tally, each, boxes, outs[each.slot])
+            self._note(node, each, found)
+        return outs
+
+    def call(self, node: Node, boxes: list[Any]) -> list[Any]:
+        (body,), params = node.bodies, node.eqn.params
+        boxes = self.constrain(node.operands_of(body, boxes), params.get("in_shardings"))
+        return self.constrain(self.run(body, boxes), params.get("out_shardings"))
+
+    def constrain(self, boxes: list[Any], shardings: Sequence[Any] | None) -> list[Any]:
+        def constrain(x: Any, sharding: Any) -> Any:
+            is_given = isinstance(sharding, jax.NamedSharding)
+            return self._compute(host_kernels.constrain, sharding, x, None)[0] if is_given else x
+
+        return list(map(constrain, boxes, shardings)) if shardings else boxes
+
+    # Loops, branches and shards.
+
+    def _compiled(self, code: Node | Body, boxes: list[Any], done: int = 0) -> list[Any]:
+        """Runs what the host cannot, or only slowly. A `while` has `done` iterations behind it."""
+        part = Part(code, self._probes)
+        outs, tallies = self._kernels.get_loop(compiled.run, part, self._region)(boxes)
+        tallies = jax.tree.map(lambda x: np.array(x.array), tallies, is_leaf=lambda x: isinstance(x, ForHost))
+        for (node, each), found in zip(part.results(), tallies, strict=True):
+            found.iteration[:1] += done
+            self._note(node, each, found)
+        return outs
+
+    def _once(self, body: Body, boxes: list[Any], index: int) -> list[Any]:
+        self._indices.append(index)
+        outs = self.run(body, boxes)
+        self._indices.pop()
+        return outs
+
+    def scan(self, node: Node, boxes: list[Any]) -> list[Any]:
+        (body,), length = node.bodies, node.eqn.params["length"]
+        self._trips[node] += length
+        if not length or self._trips[node] > MOST_TRIPS:
+            return self._compiled(node, boxes)
+        fixed, carried = _compat.scan_arity(node.eqn)
+        consts, carry, xs = boxes[:fixed], boxes[fixed : fixed + carried], boxes[fixed + carried :]
+        ys: list[Any] = [None] * length
+        for index in reversed(range(length)) if node.eqn.params["reverse"] else range(length):
+            rows = [self._compute(host_kernels.row, None, x, np.int32(index)) for x in xs]
+            outs = self._once(body, [*consts, *carry, *rows], index)
+            carry, ys[index] = outs[:carried], outs[carried:]
+        return [*carry, *(self._compute(_stack, None, list(rows)) for rows in zip(*ys, strict=True))]
+
+    def loop(self, node: Node, boxes: list[Any]) -> list[Any]:
+        test, body = node.bodies
+        fixed, done = len(boxes) - len(node.eqn.outvars), 0
+        in_step = not (self._region or test.outvars[0].aval.ndim)  # Shards and lanes may each end alone.
+        while in_step and self._trips[node] < MOST_TRIPS:
+            (going,) = self._once(test, node.operands_of(test, boxes), done)
+            if not self._read(host_kernels.extremes, None, going)[0]:
+                return boxes[fixed:]
+            boxes = [*boxes[:fixed], *self._once(body, node.operands_of(body, boxes), done)]
+            self._trips[node] += 1
+            done += 1
+        return self._compiled(node, boxes, done)
+
+    def cond(self, node: Node, boxes: list[Any]) -> list[Any]:
+        low, high = self._read(host_kernels.extremes, None, boxes[0])
+        return self.run(node.bodies[low], boxes[1:]) if low == high else self._compiled(node, boxes)
+
+    def shard_map(self, node: Node, boxes: list[Any]) -> list[Any]:
+        (body,), params = node.bodies, node.eqn.params
+        if any(inner.name == "shard_map" for inner in body.walk()):
+            return self._compiled(node, boxes)
+        region = Region.of(node)
+        operands = zip(boxes, params["in_specs"], strict=True)
+        inside = [self._compute(kernels.enter, (region, spec), x, None)[0] for x, spec in operands]
+        self._region = region
+        results = zip(self.run(body, inside), params["out_specs"], strict=True)
+        self._region = None
+        return [self._compute(kernels.leave, (region, spec, False), x, None)[0] for x, spec in results]

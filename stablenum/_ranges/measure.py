@@ -1,0 +1,163 @@
+"""`ranges`: traces a step, runs it with a probe on each float result, and writes the rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from stablenum._guard.guard import Guard
+from stablenum._jaxpr import phases, source
+from stablenum._jaxpr.nodes import Body, Node
+from stablenum._jaxpr.sites import holds_floats
+from stablenum._ranges import cotangents, notes, tally
+from stablenum._ranges.host import Survey, Total, plain_tally
+from stablenum._ranges.limits import limits_of
+from stablenum._ranges.masks import Mask, Masks, mask_of
+from stablenum._ranges.probe import Probe
+from stablenum._ranges.results import Ranges
+from stablenum._ranges.rows import Range
+from stablenum._replay.kernels import Kernels
+from stablenum._replay.replay import Replay
+from stablenum._replay.search import undisturbed
+from stablenum._step.flatten import Inputs
+from stablenum._step.policy import Policy
+from stablenum._step.step import Step, Untraceable
+from stablenum._step.traced import TracedStep
+
+
+def ranges(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ranges:
+    """Runs `fn(*args, **kwargs)` once, and measures every float operation, forward and backward.
+
+    Run it in float32 or bfloat16 to learn whether the step would survive float16 or float8, which layers
+    must stay wide, and which loss scale it needs. It donates no argument and changes no NNX object. Each
+    array is summed up on the devices that hold it. Side effects of `fn` happen once.
+
+    Args:
+      fn: a step, jitted or not, as `diagnose` takes it.
+      *args: its arguments.
+      **kwargs: its keyword arguments.
+
+    Returns:
+      A row for each operation. Printed, it is a summary by layer.
+
+    Raises:
+      TypeError: if JAX cannot trace `fn`.
+
+    Examples:
+      >>> import jax, jax.numpy as jnp, stablenum as sn
+      >>> def model(x):
+      ...     with jax.named_scope("scores"):
+      ...         scores = jnp.exp(x)
+      ...     return scores / scores.sum()
+      >>> first = sn.ranges(model, jnp.array([1.0, 12.0])).overflows("float16")[0]
+      >>> first.scope, first.primitive, round(first.largest)
+      ('scores', 'exp', 162755)
+    """
+    step, arrays = _trace(fn.__wrapped__ if isinstance(fn, Guard) else fn, (args, kwargs))  # type: ignore[attr-defined]
+    with undisturbed():
+        replay, arrays = Replay(step), step.placement.put(arrays)
+        kernels = Kernels(step.placement.compiler_options).beside(arrays)
+        masks = _find_masks(replay.body, arrays, kernels)
+        probes = {node: found for node in masks.results if (found := _probes(replay, masks, node))}
+        survey = Survey(replay, probes, kernels)
+        survey.go(arrays)
+    rows = dict(_rows(replay, masks, survey.totals))
+    return Ranges(tuple(rows.values()), tuple(notes.about(replay, probes, survey.totals, rows)))
+
+
+def _trace(fn: Callable[..., Any], inputs: Inputs) -> tuple[TracedStep, list[Any]]:
+    step = Step(fn, Policy())
+    inside = TypeError(
+        "`ranges` reads its results on the host, so it cannot run inside jax.jit, grad, vmap or scan. "
+        "Put it outermost, as in sn.ranges(jax.jit(step), *args)."
+    )
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs)):
+        raise inside
+    call = step.flatten(step.bind(*inputs))
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in call.arrays):
+        raise TypeError("`ranges` measures values, and a ShapeDtypeStruct has none. Pass real arrays.")
+    try:
+        if not call.layout.is_hashable():
+            raise Untraceable("an argument that is no array and not hashable")
+        traced = step.trace(call.layout, call.arrays)
+    except Untraceable as obstacle:
+        raise TypeError(
+            "`ranges` needs a trace of the step. Give it the part that jax.jit can trace, before that is "
+            f"compiled. The obstacle is {obstacle}"
+        ) from obstacle.__cause__
+    if any(isinstance(x, jax.core.Tracer) for x in traced.body.consts):
+        raise inside
+    return traced, call.arrays
+
+
+def _find_masks(body: Body, arrays: Sequence[Any], kernels: Kernels) -> Masks:
+    def of_array(x: Any) -> Mask | None:
+        """An array of nothing but zeros and one huge size is a mask to be added."""
+        found = jax.device_get(kernels.get(plain_tally, None, None)(x))
+        if not found.counts[tally.ZERO] or np.count_nonzero(found.counts[tally.FIRST_EXPONENT :]) != 1:
+            return None
+        mask = mask_of(-tally.as_float(found.largest), x.dtype, is_placed=True)
+        return mask if mask and kernels.get(_has_no_positive, None, None)(x) else None
+
+    masks = Masks(of_array)
+    pairs = zip(arrays, body.invars, strict=True)
+    masks.run(body, [masks.constant(x, var.aval) if var.aval.shape else None for x, var in pairs])
+    return masks
+
+
+def _has_no_positive(_: None, x: jax.Array) -> jax.Array:
+    return (x <= 0).all()
+
+
+def _probes(replay: Replay, masks: Masks, node: Node) -> list[Probe]:
+    mask, given = masks.results[node], masks.operands[node]
+    floors = tuple(each.floor if each and each.is_placed else math.inf for each in given)
+    return [
+        Probe(
+            replay.signature(node),
+            node.op,
+            slot,
+            var.aval.dtype,
+            mask.floor if mask else math.inf,
+            floors,
+            excuses_masks=any(each and each.is_placed and each.is_limit for each in given),
+        )
+        for slot, var in enumerate(node.eqn.outvars)
+        if holds_floats(var.aval) and var.aval.size and not notes.is_unfinished_sum(var.aval)
+    ]
+
+
+def _rows(
+    replay: Replay, masks: Masks, totals: Mapping[tuple[Node, np.dtype], Total]
+) -> Iterator[tuple[tuple[Node, np.dtype], Range]]:
+    """Yields each row under the key of its total. Only results of different dtypes make two of one node."""
+    order = {node: number for number, node in enumerate(replay.body.walk())}
+    scaled = cotangents.scaled_by_loss(replay.body)
+    first_scaled = min(map(order.__getitem__, scaled), default=math.inf)
+    for (node, dtype), total in sorted(totals.items(), key=lambda item: order[item[0][0]]):
+        frames, mask = source.stack(node), masks.results[node]
+        depth = source.user_depth(frames)
+        counts, lowest = total.counts[tally.FIRST_EXPONENT :], tally.lowest_exponent(dtype)
+        holds_number_mask = mask and not mask.is_limit and total.largest >= mask.floor
+        row = Range(
+            file=None if depth is None else frames[depth].file,
+            line=None if depth is None else frames[depth].line,
+            scope=replay.scope(node),
+            phase="backward" if replay.phases.is_backward(node) else "forward",
+            primitive=node.name,
+            dtype=dtype.name,
+            largest=total.largest,
+            iteration=total.iteration,
+            peak=total.peak,
+            mask=total.largest if holds_number_mask else 0.0,
+            overflowed=bool(total.counts[tally.OVERFLOWED]) or total.peak > limits_of(dtype).last_to_fit,
+            vanished=int(total.counts[tally.VANISHED]),
+            histogram={lowest + int(i): int(counts[i]) for i in np.flatnonzero(counts)},
+            scales_with_loss=node in scaled,
+            after_gradient=order[node] > first_scaled and not phases.is_differentiated(node),
+        )
+        yield (node, dtype), row

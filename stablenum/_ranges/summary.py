@@ -1,0 +1,198 @@
+"""The rows by layer, as text and as HTML."""
+
+from __future__ import annotations
+
+import dataclasses
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+
+from stablenum._ranges.limits import Limits, limits_of
+from stablenum._ranges.rows import Range, is_too_large, is_too_small, scale_exponents, share_lost, size
+from stablenum._report import render
+
+USUAL = "float16"  # The dtype that the summary looks at most closely.
+_DTYPES = (USUAL, "bfloat16", "float8_e5m2", "float8_e4m3fn")
+_MOST_LAYERS, _MOST_NAMED, _WIDTH = 10, 3, 110
+
+Table = list[list[str]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Summary:
+    headline: str
+    fits: bool
+    dtypes: Table
+    layers: Table
+    remarks: list[tuple[str, str]]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def layer_of(row: Range) -> str:
+    """Code with no scope goes by its line."""
+    return row.scope or render.place(row.file, row.line)
+
+
+def locate(row: Range) -> str:
+    backward = "backward " if row.phase == "backward" else ""
+    scope = f" of {row.scope}" if row.scope else ""
+    iteration = f", iteration {render.subscript(row.iteration)}" if row.iteration else ""
+    return f"{backward}{row.primitive}{scope} at {render.place(row.file, row.line)}{iteration}"
+
+
+def _by_layer(rows: Sequence[Range]) -> dict[str, list[Range]]:
+    layers: dict[str, list[Range]] = {}
+    for row in rows:
+        layers.setdefault(layer_of(row), []).append(row)
+    return dict(sorted(layers.items(), key=lambda item: -max(map(size, item[1]))))
+
+
+def _failing(rows: Sequence[Range], test: Callable[[Range, Limits], bool], limits: Limits) -> list[str]:
+    return list(dict.fromkeys(layer_of(row) for row in rows if test(row, limits)))
+
+
+def _scales(rows: Sequence[Range], limits: Limits) -> str:
+    if (exponents := scale_exponents(list(rows), limits)) is None:
+        return "-"
+    low, high = exponents
+    return f"2**{low:.0f} to 2**{high}" if low <= high else f"at most 2**{high}, where some underflow"
+
+
+def _dtype_table(model: Sequence[Range]) -> Table:
+    table = [["dtype", "limit", "overflow", "underflow", "loss scale"]]
+    for limits in map(limits_of, _DTYPES):
+        counts = (len(_failing(model, test, limits)) for test in (is_too_large, is_too_small))
+        cells = [count(number, "layer") if number else "none" for number in counts]
+        table.append([limits.name, _limit(limits), *cells, _scales(model, limits)])
+    return table
+
+
+def _limit(limits: Limits) -> str:
+    return f"{limits.largest:.0f}" if limits.largest < 1e5 else render.number(limits.largest)
+
+
+def _layer_table(model: Sequence[Range], limits: Limits) -> Table:
+    table = [["layer", "forward", "backward", f"of {limits.name}'s limit", "lost to 0", "largest in"]]
+    for name, rows in _by_layer(model).items():
+        top, lost = max(rows, key=size), max(share_lost(row, limits) for row in rows)
+        sizes = [[size(row) for row in rows if row.phase == phase] for phase in ("forward", "backward")]
+        ratio = size(top) / limits.largest
+        table.append(
+            [
+                name,
+                *(render.number(max(each)) if each else "-" for each in sizes),
+                f"{render.number(float(f'{ratio:.3g}'))} times" if ratio > 1 else _percent(ratio),
+                _percent(lost),
+                top.primitive + (f", {render.place(top.file, top.line)}" if top.scope else ""),
+            ]
+        )
+    return table
+
+
+def _percent(share: float) -> str:
+    return "<0.1%" if 0 < share < 0.001 else f"{100 * share:.3g}%" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def _remarks(rows: Sequence[Range], limits: Limits) -> Iterator[tuple[str, str]]:
+    model, name = [row for row in rows if not row.after_gradient], limits.name
+    if first := next((row for row in model if is_too_large(row, limits)), None):
+        yield "First", f"{locate(first)} reaches {render.number(size(first))}."
+    # A norm layer squares in float32 whatever the model's dtype, and is no reason to keep that wide.
+    narrow = [row for row in model if row.dtype == "bfloat16" and is_too_large(row, limits)]
+    if narrow and narrow[0] is not first:
+        yield "", f"Of those in bfloat16, {locate(narrow[0])} reaches {render.number(size(narrow[0]))}."
+    small = [row for row in model if not row.scales_with_loss and is_too_small(row, limits)]
+    if small:
+        small.sort(key=lambda row: -share_lost(row, limits))
+        names = _some(_failing(small, is_too_small, limits))
+        yield "Small", f"No loss scale helps what underflows {name} in {names}."
+    if masked := [row for row in rows if row.mask > limits.last_to_fit]:
+        where = f"{render.number(masked[0].mask)} at {render.place(masked[0].file, masked[0].line)}"
+        yield "Mask", f"A constant of size {where} would be infinite in {name}. Take it from jnp.finfo(dtype)."
+    elif any(row.largest > row.peak and not row.mask for row in rows):
+        yield "Mask", "Masks of finfo.min are left out. They must be those of the new dtype."
+    if later := [row for row in rows if row.after_gradient]:
+        over, under = (sum(test(row, limits) for row in later) for test in (is_too_large, is_too_small))
+        advice = " Keep the optimizer in float32." if over or under else ""
+        yield (
+            "Update",
+            f"Of {count(len(later), 'operation')} after the gradient, left out above, {over:,} would "
+            f"overflow {name} and {under:,} would underflow it.{advice}",
+        )
+
+
+def _summarize(rows: Sequence[Range], notes: Sequence[str]) -> _Summary:
+    model, limits = [row for row in rows if not row.after_gradient], limits_of(USUAL)
+    remarks = [*_remarks(rows, limits), *(("Note", note) for note in notes)]
+    if not rows:
+        return _Summary("no float operation ran", True, [], [], remarks)
+    wide, layers = len(_failing(model, is_too_large, limits)), count(len(_by_layer(model)), "layer")
+    has_mask = any(row.mask > limits.last_to_fit for row in rows)
+    verdict = f"{wide:,} of {layers}" if wide else "only a constant" if has_mask else f"none of {layers}"
+    backward = sum(row.phase == "backward" for row in rows)
+    headline = f"{verdict} would overflow {USUAL} ({count(len(rows), 'operation')}, {backward:,} backward)"
+    return _Summary(headline, not (wide or has_mask), _dtype_table(model), _layer_table(model, limits), remarks)
+
+
+def _columns(table: Table) -> list[str]:
+    cells = [list(map(render.printable, line)) for line in table]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [("  " + "  ".join(map(str.ljust, line, widths))).rstrip() for line in cells]
+
+
+def text(rows: Sequence[Range], notes: Sequence[str]) -> str:
+    summary = _summarize(rows, notes)
+    layers, rest = _columns(summary.layers[: _MOST_LAYERS + 1]), len(summary.layers) - _MOST_LAYERS - 1
+    remarks = [
+        line
+        for label, remark in summary.remarks
+        for line in textwrap.wrap(
+            render.printable(remark),
+            _WIDTH,
+            initial_indent=f"  {label:8}",
+            subsequent_indent=" " * 10,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+    ]
+    more = [f"  and {rest:,} more"] if rest > 0 else []
+    blocks = [[summary.headline], _columns(summary.dtypes), layers + more, remarks]
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+_CELL = "text-align:left;vertical-align:top;padding:.15em 1.2em .15em 0"
+_TABLE = "border-collapse:collapse;color:inherit;font:inherit;margin:.7em 0"
+
+
+def _html_table(table: Table) -> str:
+    def line(cells: list[str], tag: str, style: str) -> str:
+        return "".join(f'<{tag} style="{_CELL};{style}">{render.escape(cell)}</{tag}>' for cell in cells)
+
+    lines = [line(cells, "th", "opacity:.7;white-space:nowrap") for cells in table[:1]]
+    lines += [line(cells, "td", "border-top:1px solid #8883") for cells in table[1:]]
+    return f'<table style="{_TABLE}">{"".join(f"<tr>{each}</tr>" for each in lines)}</table>'
+
+
+def html(rows: Sequence[Range], notes: Sequence[str]) -> str:
+    """Colours are inherited or translucent, so that it suits light and dark notebooks."""
+    summary = _summarize(rows, notes)
+    parts = [f"<strong>{render.escape(summary.headline)}</strong>", _html_table(summary.dtypes)]
+    parts.append(_html_table(summary.layers[: _MOST_LAYERS + 1]))
+    if rest := summary.layers[_MOST_LAYERS + 1 :]:
+        table = _html_table([summary.layers[0], *rest])
+        parts.append(f"<details><summary>and {len(rest):,} more</summary>{table}</details>")
+    remarks = (
+        f'<tr><th style="{_CELL};opacity:.7">{label}</th>'
+        f'<td style="{_CELL};overflow-wrap:anywhere">{render.escape(remark)}</td></tr>'
+        for label, remark in summary.remarks
+    )
+    parts.append(f'<table style="{_TABLE}">{"".join(remarks)}</table>')
+    colour = "#2e9e5b" if summary.fits else "#d9443c"
+    return f'<div style="border-left:4px solid {colour};padding:.4em 1em;max-width:72em">{"".join(parts)}</div>'
