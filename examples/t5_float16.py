@@ -1,4 +1,4 @@
-"""Find the layer at which a pretrained T5 overflows float16.
+"""Foretell, from a healthy bfloat16 run, the layer at which a pretrained T5 overflows float16. Then see it.
 
 T5 was trained in bfloat16, and its residual stream grows past float16's limit. This is its encoder in
 Flax, with weights from Hugging Face (about 300 MB). It needs three more packages:
@@ -89,6 +89,10 @@ def load(name):
 def main():
     config, variables, tokenizer = load(MODEL)
     tokens = np.array(tokenizer.encode(TEXT, add_eos=True))
+    found = sn.ranges(Encoder(config, "bfloat16").apply, variables, tokens)
+    # Flax's norm layers square in float32 whatever their dtype, so those rows would not change.
+    first = next(row for row in found.overflows("float16") if row.dtype == "bfloat16")
+    print(f"{found}\n\nforetold: {first.primitive} in {first.scope} will reach {first.largest:.3g}\n")
     for dtype in ("float32", "bfloat16", "float16"):
         try:
             out = sn.guard(jax.jit(Encoder(config, dtype).apply))(variables, tokens)

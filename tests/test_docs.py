@@ -11,7 +11,7 @@ from tests.support import ROOT
 PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if "```python" in page.read_text()]
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (sn, sn.linen, sn.nnx)
+    for module in (sn, sn.linen, sn.nnx, sn.keras)
     for name in module.__all__
 }
 
@@ -39,6 +39,13 @@ def test_docstring(name):
     assert text and (">>>" in text or isinstance(PUBLIC[name], type))
     example = doctest.DocTestParser().get_doctest(text, {}, name, None, None)
     assert not doctest.DocTestRunner(verbose=False).run(example).failed
+
+
+@pytest.mark.parametrize("name", ["overflows", "underflows", "loss_scales"])
+def test_docstring_of_a_method_of_ranges(name):
+    example = doctest.DocTestParser().get_doctest(getattr(sn.Ranges, name).__doc__, {}, name, None, None)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
+    assert attempted and not failed
 
 
 def test_every_public_function_is_in_the_manual_and_the_changelog():

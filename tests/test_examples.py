@@ -1,7 +1,15 @@
 import numpy as np
 import pytest
 
-from examples import corrupt_batches, digits, last_batch, relative_error, sequence_batch_norm, zero_weights
+from examples import (
+    corrupt_batches,
+    digits,
+    keras_fit,
+    last_batch,
+    relative_error,
+    sequence_batch_norm,
+    zero_weights,
+)
 from tests.support import ROOT, all_finite, assert_close
 
 pytestmark = pytest.mark.slow
@@ -50,6 +58,20 @@ def test_last_batch():
         )
         assert all_finite(cured)
         assert_close(cured[0], training)
+
+
+def test_keras_fit():
+    error, skipped, losses = keras_fit.main()
+    origin = error.report.origin
+    assert (origin.cause, origin.scope, origin.file) == (
+        "derivative of sqrt at 0",
+        "length",
+        keras_fit.__file__,
+    )
+    x, _ = keras_fit.data()
+    padded = np.flatnonzero((~x.any(1)).reshape(-1, keras_fit.BATCH).any(1))
+    assert error.step == padded[0] and len(skipped) == keras_fit.EPOCHS * len(padded)
+    assert np.isnan(losses["plain"]) and losses["skip"] < 0.05 and losses["repair"] < 0.05
 
 
 def test_corrupt_batches(tmp_path):

@@ -22,7 +22,19 @@ FRAMEWORKS = ("jax", "jaxlib", "flax", "optax", "chex", "numpy", "stablenum")
 MODULE_SCOPE = "module:"  # Starts a named scope that holds a whole module path.
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 _REMAT_SCOPES = (_compat.REMAT_SCOPE, _compat.RECOMPUTED_SCOPE)
-_OUR_MACHINERY = tuple(f"stablenum.{name}" for name in ("_jaxpr", "_step", "_guard", "_replay", "_stabilize"))
+_OUR_MACHINERY = tuple(
+    f"stablenum.{name}" for name in ("_jaxpr", "_step", "_guard", "_replay", "_stabilize", "_keras", "keras")
+)
+# These only call a layer, a loss or a function of JAX.
+_KERAS_MACHINERY = tuple(
+    f"keras.src.{name}"
+    for name in (
+        *("trainers", "utils.traceback_utils", "layers.layer", "models.functional", "models.sequential"),
+        *("ops.operation", "ops.function", "ops.core", "ops.numpy", "backend.common", "backend.jax.trainer"),
+        *("backend.jax.sparse", "backend.jax.ops.core", "backend.jax.ops.numpy"),
+    )
+)
+_KERAS_OPERATIONS = ("keras.src.ops", "keras.src.backend")
 
 
 class Frame(NamedTuple):
@@ -56,7 +68,8 @@ def package_of(frame: Frame) -> str | None:
 def is_machinery(file: str) -> bool:
     """Tells whether a file only traces, transforms or dispatches, and does no mathematics."""
     module = module_of(file) or ""
-    return _compat.is_tracing_module(module) or module.startswith((*_OUR_MACHINERY, "python", "jaxtyping"))
+    others = (*_OUR_MACHINERY, *_KERAS_MACHINERY, "python", "jaxtyping")
+    return _compat.is_tracing_module(module) or module.startswith(others)
 
 
 def _codes(node: Node) -> list[tuple[types.CodeType, int]]:
@@ -138,9 +151,13 @@ def _forwards(code: types.CodeType) -> bool:
 def user_depth(frames: Sequence[Frame]) -> int | None:
     """Returns the position of the innermost frame that the user wrote.
 
-    If all frames are in installed packages, the user's is the outermost that is no framework.
+    If all frames are in installed packages, the user's is the outermost that is no framework. In Keras it is
+    the layer's, the loss's or the optimizer's, and not that of the operation which they call.
     """
-    packages = [package_of(frame) for frame in frames]
+    packages = [
+        "jax" if (module_of(frame.file) or "").startswith(_KERAS_OPERATIONS) else package_of(frame)
+        for frame in frames
+    ]
     candidates = [None, *(package for package in packages if package not in FRAMEWORKS)]
     for wanted in candidates:
         if wanted in packages:

@@ -52,7 +52,11 @@ class Flow(Generic[Fact]):
         if node.name not in ("scan", "while"):
             return [next(filter(None, facts), None) for facts in zip(*results, strict=True)]
         outs = results[-1]
-        start, count = _compat.scan_arity(node.eqn) if node.name == "scan" else (len(given) - len(outs), len(outs))
+        start, count = (
+            _compat.scan_arity(node.eqn) if node.name == "scan" else (len(given) - len(outs), len(outs))
+        )
         again = list(given)
-        again[start : start + count] = [old or new for old, new in zip(given[start:], outs[:count], strict=False)]
+        again[start : start + count] = [
+            old or new for old, new in zip(given[start:], outs[:count], strict=False)
+        ]
         return outs if again == given else self._equation(node, again)

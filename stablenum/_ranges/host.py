@@ -18,13 +18,13 @@ import numpy as np
 from stablenum import _compat
 from stablenum._jaxpr.evaluate import Evaluator
 from stablenum._jaxpr.nodes import Body, Node
-from stablenum._mesh import manual_axes
-from stablenum._ranges import compiled, probe, tally
+from stablenum._ranges import compiled, tally
 from stablenum._ranges.compiled import Part, Probes
+from stablenum._ranges.meter import Meter
 from stablenum._ranges.probe import Probe
 from stablenum._ranges.tally import Tally
 from stablenum._replay import host_kernels, kernels
-from stablenum._replay.kernels import ForHost, Kernel, Kernels, Region
+from stablenum._replay.kernels import ForHost, Region
 from stablenum._replay.replay import Replay
 
 # Compiling an operation with its tally takes about as long as running it this often from the host.
@@ -46,14 +46,6 @@ class Total:
         self.peak, self.counts = max(self.peak, later.peak), self.counts + later.counts
 
 
-def plain_tally(_: None, x: jax.Array) -> Tally:
-    return tally.of_array(x).over_shards(manual_axes())
-
-
-def _full_tally(each: Probe, operands: list[jax.Array], out: jax.Array) -> Tally:
-    return probe.measure(each, operands, out).over_shards(manual_axes())
-
-
 def _stack(_: None, rows: list[jax.Array]) -> jax.Array:
     return jnp.stack(rows)
 
@@ -65,10 +57,9 @@ class Survey(Evaluator):
       totals: for each operation that has run, and each dtype among its results.
     """
 
-    def __init__(self, replay: Replay, probes: Probes, compiler: Kernels) -> None:
+    def __init__(self, replay: Replay, probes: Probes, meter: Meter) -> None:
         super().__init__()
-        self._replay, self._probes, self._kernels = replay, probes, compiler
-        self._region: Region | None = None
+        self._replay, self._probes, self._meter = replay, probes, meter
         self._indices: list[int] = []
         self._trips: collections.Counter[Node] = collections.Counter()
         self.totals: dict[tuple[Node, np.dtype], Total] = {}
@@ -80,12 +71,6 @@ class Survey(Evaluator):
             self.run(body, arrays)
         else:  # A `jax.Ref` cannot pass from one executable to the next.
             self._compiled(body, list(arrays))
-
-    def _compute(self, fn: Kernel, static: Any, *args: Any) -> Any:
-        return self._kernels.get(fn, static, self._region)(*args)
-
-    def _read(self, fn: Kernel, static: Any, *args: Any) -> Any:
-        return jax.tree.map(np.asarray, self._kernels.get(fn, static, self._region, agreed=True)(*args))
 
     def _note(self, node: Node, each: Probe, found: Tally) -> None:
         if not found.counts.any():  # It is in a compiled branch that was not taken.
@@ -102,12 +87,9 @@ class Survey(Evaluator):
     def primitive(self, node: Node, boxes: list[Any]) -> list[Any]:
         if compiled.is_assertion(node):
             return []
-        outs = self._compute(host_kernels.apply, self._replay.signature(node), *boxes)
+        outs = self._meter.apply(node, self._replay.signature(node), boxes)
         for each in self._probes.get(node, ()):
-            found = self._read(plain_tally, None, outs[each.slot])
-            if each.needs_operands(found):
-                found = self._read(_full_tally, each, boxes, outs[each.slot])
-            self._note(node, each, found)
+            self._note(node, each, self._meter.measure(each, boxes, outs[each.slot]))
         return outs
 
     def call(self, node: Node, boxes: list[Any]) -> list[Any]:
@@ -118,7 +100,7 @@ class Survey(Evaluator):
     def constrain(self, boxes: list[Any], shardings: Sequence[Any] | None) -> list[Any]:
         def constrain(x: Any, sharding: Any) -> Any:
             is_given = isinstance(sharding, jax.NamedSharding)
-            return self._compute(host_kernels.constrain, sharding, x, None)[0] if is_given else x
+            return self._meter.compute(host_kernels.constrain, sharding, x, None)[0] if is_given else x
 
         return list(map(constrain, boxes, shardings)) if shardings else boxes
 
@@ -127,7 +109,7 @@ class Survey(Evaluator):
     def _compiled(self, code: Node | Body, boxes: list[Any], done: int = 0) -> list[Any]:
         """Runs what the host cannot, or only slowly. A `while` has `done` iterations behind it."""
         part = Part(code, self._probes)
-        outs, tallies = self._kernels.get_loop(compiled.run, part, self._region)(boxes)
+        outs, tallies = self._meter.kernels.get_loop(compiled.run, part, self._meter.region)(boxes)
         tallies = jax.tree.map(lambda x: np.array(x.array), tallies, is_leaf=lambda x: isinstance(x, ForHost))
         for (node, each), found in zip(part.results(), tallies, strict=True):
             found.iteration[:1] += done
@@ -149,18 +131,20 @@ class Survey(Evaluator):
         consts, carry, xs = boxes[:fixed], boxes[fixed : fixed + carried], boxes[fixed + carried :]
         ys: list[Any] = [None] * length
         for index in reversed(range(length)) if node.eqn.params["reverse"] else range(length):
-            rows = [self._compute(host_kernels.row, None, x, np.int32(index)) for x in xs]
+            rows = [self._meter.compute(host_kernels.row, None, x, np.int32(index)) for x in xs]
             outs = self._once(body, [*consts, *carry, *rows], index)
             carry, ys[index] = outs[:carried], outs[carried:]
-        return [*carry, *(self._compute(_stack, None, list(rows)) for rows in zip(*ys, strict=True))]
+        return [*carry, *(self._meter.compute(_stack, None, list(rows)) for rows in zip(*ys, strict=True))]
 
     def loop(self, node: Node, boxes: list[Any]) -> list[Any]:
         test, body = node.bodies
         fixed, done = len(boxes) - len(node.eqn.outvars), 0
-        in_step = not (self._region or test.outvars[0].aval.ndim)  # Shards and lanes may each end alone.
+        in_step = not (
+            self._meter.region or test.outvars[0].aval.ndim
+        )  # Shards and lanes may each end alone.
         while in_step and self._trips[node] < MOST_TRIPS:
             (going,) = self._once(test, node.operands_of(test, boxes), done)
-            if not self._read(host_kernels.extremes, None, going)[0]:
+            if not self._meter.read(host_kernels.extremes, None, going)[0]:
                 return boxes[fixed:]
             boxes = [*boxes[:fixed], *self._once(body, node.operands_of(body, boxes), done)]
             self._trips[node] += 1
@@ -168,7 +152,7 @@ class Survey(Evaluator):
         return self._compiled(node, boxes, done)
 
     def cond(self, node: Node, boxes: list[Any]) -> list[Any]:
-        low, high = self._read(host_kernels.extremes, None, boxes[0])
+        low, high = self._meter.read(host_kernels.extremes, None, boxes[0])
         return self.run(node.bodies[low], boxes[1:]) if low == high else self._compiled(node, boxes)
 
     def shard_map(self, node: Node, boxes: list[Any]) -> list[Any]:
@@ -177,8 +161,8 @@ class Survey(Evaluator):
             return self._compiled(node, boxes)
         region = Region.of(node)
         operands = zip(boxes, params["in_specs"], strict=True)
-        inside = [self._compute(kernels.enter, (region, spec), x, None)[0] for x, spec in operands]
-        self._region = region
+        inside = [self._meter.compute(kernels.enter, (region, spec), x, None)[0] for x, spec in operands]
+        self._meter.region = region
         results = zip(self.run(body, inside), params["out_specs"], strict=True)
-        self._region = None
-        return [self._compute(kernels.leave, (region, spec, False), x, None)[0] for x, spec in results]
+        self._meter.region = None
+        return [self._meter.compute(kernels.leave, (region, spec, False), x, None)[0] for x, spec in results]

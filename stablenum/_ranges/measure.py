@@ -14,13 +14,13 @@ from stablenum._jaxpr import phases, source
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.sites import holds_floats
 from stablenum._ranges import cotangents, notes, tally
-from stablenum._ranges.host import Survey, Total, plain_tally
+from stablenum._ranges.host import Survey, Total
 from stablenum._ranges.limits import limits_of
 from stablenum._ranges.masks import Mask, Masks, mask_of
+from stablenum._ranges.meter import Meter
 from stablenum._ranges.probe import Probe
 from stablenum._ranges.results import Ranges
 from stablenum._ranges.rows import Range
-from stablenum._replay.kernels import Kernels
 from stablenum._replay.replay import Replay
 from stablenum._replay.search import undisturbed
 from stablenum._step.flatten import Inputs
@@ -60,10 +60,10 @@ def ranges(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ranges:
     step, arrays = _trace(fn.__wrapped__ if isinstance(fn, Guard) else fn, (args, kwargs))  # type: ignore[attr-defined]
     with undisturbed():
         replay, arrays = Replay(step), step.placement.put(arrays)
-        kernels = Kernels(step.placement.compiler_options).beside(arrays)
-        masks = _find_masks(replay.body, arrays, kernels)
+        meter = Meter(step.placement.compiler_options, arrays)
+        masks = _find_masks(replay.body, arrays, meter)
         probes = {node: found for node in masks.results if (found := _probes(replay, masks, node))}
-        survey = Survey(replay, probes, kernels)
+        survey = Survey(replay, probes, meter)
         survey.go(arrays)
     rows = dict(_rows(replay, masks, survey.totals))
     return Ranges(tuple(rows.values()), tuple(notes.about(replay, probes, survey.totals, rows)))
@@ -94,14 +94,14 @@ def _trace(fn: Callable[..., Any], inputs: Inputs) -> tuple[TracedStep, list[Any
     return traced, call.arrays
 
 
-def _find_masks(body: Body, arrays: Sequence[Any], kernels: Kernels) -> Masks:
+def _find_masks(body: Body, arrays: Sequence[Any], meter: Meter) -> Masks:
     def of_array(x: Any) -> Mask | None:
         """An array of nothing but zeros and one huge size is a mask to be added."""
-        found = jax.device_get(kernels.get(plain_tally, None, None)(x))
+        found = meter.tally(x)
         if not found.counts[tally.ZERO] or np.count_nonzero(found.counts[tally.FIRST_EXPONENT :]) != 1:
             return None
         mask = mask_of(-tally.as_float(found.largest), x.dtype, is_placed=True)
-        return mask if mask and kernels.get(_has_no_positive, None, None)(x) else None
+        return mask if mask and meter.read(_has_no_positive, None, x) else None
 
     masks = Masks(of_array)
     pairs = zip(arrays, body.invars, strict=True)

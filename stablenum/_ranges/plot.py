@@ -20,7 +20,9 @@ def draw(rows: Sequence[Range], limits: Limits) -> Any:
     try:
         from matplotlib import pyplot, ticker
     except ImportError as error:
-        raise ImportError("Ranges.plot needs matplotlib. Install it with `pip install matplotlib`.") from error
+        raise ImportError(
+            "Ranges.plot needs matplotlib. Install it with `pip install matplotlib`."
+        ) from error
 
     figure, axes = pyplot.subplots(figsize=(10, 4.8), layout="constrained")
     shown = {i: row for i, row in enumerate(rows) if row.histogram and 0 < size(row) < math.inf}
@@ -28,7 +30,11 @@ def draw(rows: Sequence[Range], limits: Limits) -> Any:
     bottoms = {i: min(low_exponent(row), tops[i]) for i, row in shown.items()}
     width = min(4, max(0.6, 350 / max(len(rows), 1)))
     for part, colour in _COLOURS.items():
-        own = [i for i, row in shown.items() if ("after the gradient" if row.after_gradient else row.phase) == part]
+        own = [
+            i
+            for i, row in shown.items()
+            if ("after the gradient" if row.after_gradient else row.phase) == part
+        ]
         if own:
             top = [tops[i] for i in own]
             axes.vlines(own, [bottoms[i] for i in own], top, color=colour, linewidth=width, alpha=0.45)

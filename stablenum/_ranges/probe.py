@@ -1,4 +1,4 @@
-"""Measures one operation. Its result alone cannot tell an overflow from a mask, or an underflow from a zero."""
+"""Measures one operation. Its result alone cannot tell an overflow from a mask, or underflow from zero."""
 
 from __future__ import annotations
 
@@ -48,17 +48,6 @@ class Probe:
     def recomputes(self) -> bool:
         """Whether the operation is done again in float32, for the true size of what left the range."""
         return is_narrow(self.dtype) and bool(self.op.underflows or self.op.log2_size or self.op.sums)
-
-    def needs_operands(self, plain: Tally) -> bool:
-        """Tells whether `measure` may know more than the plain tally of the result."""
-        counts, op = plain.counts, self.op
-        may_overflow = op.grows or op.log2_size
-        return bool(
-            self.floor < math.inf
-            or (may_overflow and counts[tally.INFINITE] + counts[tally.NAN])
-            or (counts[tally.ZERO] and (op.underflows or (self.recomputes and op.kind is Kind.PRODUCT)))
-            or (self.recomputes and tally.as_float(plain.largest) == float(jnp.finfo(self.dtype).max))
-        )
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -96,7 +96,8 @@ class Ranges:
     def to_dict(self) -> dict[str, Any]:
         """Returns the rows and the notes as strict JSON data. A histogram is a list of [exponent, count]."""
         rows = [
-            vars(row) | {"iteration": list(row.iteration), "histogram": list(map(list, row.histogram.items()))}
+            vars(row)
+            | {"iteration": list(row.iteration), "histogram": list(map(list, row.histogram.items()))}
             for row in self.rows
         ]
         return {"format_version": FORMAT_VERSION, "rows": rows, "notes": list(self.notes)}

@@ -115,7 +115,10 @@ def _remarks(rows: Sequence[Range], limits: Limits) -> Iterator[tuple[str, str]]
         yield "Small", f"No loss scale helps what underflows {name} in {names}."
     if masked := [row for row in rows if row.mask > limits.last_to_fit]:
         where = f"{render.number(masked[0].mask)} at {render.place(masked[0].file, masked[0].line)}"
-        yield "Mask", f"A constant of size {where} would be infinite in {name}. Take it from jnp.finfo(dtype)."
+        yield (
+            "Mask",
+            f"A constant of size {where} would be infinite in {name}. Take it from jnp.finfo(dtype).",
+        )
     elif any(row.largest > row.peak and not row.mask for row in rows):
         yield "Mask", "Masks of finfo.min are left out. They must be those of the new dtype."
     if later := [row for row in rows if row.after_gradient]:
@@ -138,7 +141,9 @@ def _summarize(rows: Sequence[Range], notes: Sequence[str]) -> _Summary:
     verdict = f"{wide:,} of {layers}" if wide else "only a constant" if has_mask else f"none of {layers}"
     backward = sum(row.phase == "backward" for row in rows)
     headline = f"{verdict} would overflow {USUAL} ({count(len(rows), 'operation')}, {backward:,} backward)"
-    return _Summary(headline, not (wide or has_mask), _dtype_table(model), _layer_table(model, limits), remarks)
+    return _Summary(
+        headline, not (wide or has_mask), _dtype_table(model), _layer_table(model, limits), remarks
+    )
 
 
 def _columns(table: Table) -> list[str]:
@@ -195,4 +200,6 @@ def html(rows: Sequence[Range], notes: Sequence[str]) -> str:
     )
     parts.append(f'<table style="{_TABLE}">{"".join(remarks)}</table>')
     colour = "#2e9e5b" if summary.fits else "#d9443c"
-    return f'<div style="border-left:4px solid {colour};padding:.4em 1em;max-width:72em">{"".join(parts)}</div>'
+    return (
+        f'<div style="border-left:4px solid {colour};padding:.4em 1em;max-width:72em">{"".join(parts)}</div>'
+    )

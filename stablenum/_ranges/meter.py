@@ -1,0 +1,131 @@
+"""Runs single operations and brings their tallies to the host, with as few executables as it can.
+
+Compiling is most of what `ranges` costs, and a tally takes five times as long to compile as an operation.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stablenum._jaxpr.nodes import Node
+from stablenum._jaxpr.sites import holds_floats
+from stablenum._mesh import manual_axes
+from stablenum._primitives import Kind
+from stablenum._ranges import probe, tally
+from stablenum._ranges.probe import Probe
+from stablenum._ranges.tally import Tally
+from stablenum._replay import host_kernels
+from stablenum._replay.kernels import Kernel, Kernels, Region, Shards
+from stablenum._replay.rules import Signature
+
+# Up to these numbers of elements, optimizing a kernel takes longer than it could save.
+_SMALL_OPERATION, _SMALL_TALLY = 1 << 16, 1 << 12
+_UNOPTIMIZED_ON_CPU = {"xla_backend_optimization_level": 0}
+
+
+def _flat(_: None, x: jax.Array) -> jax.Array:
+    return jnp.ravel(x)
+
+
+def _plain_tally(_: None, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    found = tally.of_array(x).over_shards(manual_axes())
+    return found.largest, found.counts
+
+
+def _full_tally(each: Probe, operands: list[jax.Array], out: jax.Array) -> Tally:
+    return probe.measure(each, operands, out).over_shards(manual_axes())
+
+
+class Meter:
+    """The kernels of one run.
+
+    Attributes:
+      region: the `shard_map` that the run is in.
+    """
+
+    def __init__(self, compiler_options: Mapping[str, Any], arrays: Sequence[Any]) -> None:
+        self.kernels = Kernels(compiler_options).beside(arrays)
+        quick = _UNOPTIMIZED_ON_CPU if jax.default_backend() == "cpu" else {}
+        self._unoptimized = Kernels({**quick, **compiler_options}).beside(arrays)
+        self.region: Region | None = None
+        self._on_one_device = Meter(compiler_options, ()) if len(arrays) else self
+
+    def compute(self, fn: Kernel, static: Any, *args: Any, small: bool = False) -> Any:
+        return (self._unoptimized if small else self.kernels).get(fn, static, self.region)(*args)
+
+    def read(self, fn: Kernel, static: Any, *args: Any, small: bool = False) -> Any:
+        """Returns to the host a few numbers that are the same on all shards."""
+        kernel = (self._unoptimized if small else self.kernels).get(fn, static, self.region, agreed=True)
+        return jax.tree.map(np.asarray, kernel(*args))
+
+    def apply(self, node: Node, signature: Signature, operands: list[Any]) -> list[Any]:
+        sizes = (atom.aval.size for atom in (*node.eqn.invars, *node.eqn.outvars))
+        small = node.op.kind is not Kind.OPAQUE and max(sizes, default=0) <= _SMALL_OPERATION
+        return self.compute(host_kernels.apply, signature, *operands, small=small)
+
+    def tally(self, x: Any) -> Tally:
+        """Arrays of one size share a kernel, whatever their shapes."""
+        if isinstance(x, jax.Array) and x.is_fully_replicated and self is not self._on_one_device:
+            return self._on_one_device.tally(x.addressable_data(0))
+        size = np.size(x.stacked if isinstance(x, Shards) else x)
+        if _flattens_in_place(x):
+            x = self.compute(_flat, None, x, small=True)
+        largest, counts = self.read(_plain_tally, None, x, small=size <= _SMALL_TALLY)
+        return Tally(largest, largest, np.zeros(0, np.int32), counts)
+
+    def measure(self, each: Probe, operands: list[Any], out: Any) -> Tally:
+        """Most results say all by themselves, and need no kernel that reads the operands too."""
+        found, op = self.tally(out), each.op
+        has_left_the_range = (op.grows or op.log2_size) and (
+            found.counts[tally.INFINITE]
+            or found.counts[tally.NAN]
+            or (each.recomputes and tally.as_float(found.largest) == float(jnp.finfo(each.dtype).max))
+        )
+        if (
+            each.floor <= tally.as_float(found.largest)
+            or has_left_the_range
+            or (found.counts[tally.ZERO] and self._may_underflow(each, operands))
+        ):
+            return self.read(_full_tally, each, operands, out)
+        return found
+
+    def _may_underflow(self, each: Probe, operands: list[Any]) -> bool:
+        """A true result is monotonic in each operand's magnitude, so the extremes of those bound it."""
+        op, eqn = each.op, each.signature.eqn
+        if op.kind is Kind.PRODUCT:
+            return each.recomputes
+        if not op.underflows or op.log2_size is None:
+            return op.underflows
+        if not all(holds_floats(atom.aval) for atom in eqn.invars):
+            return not op.copies  # A cast of an integer cannot, and a power with one can.
+        extremes = [self._extremes(x, atom.aval.dtype) for x, atom in zip(operands, eqn.invars, strict=True)]
+        corners = itertools.product(*extremes)
+        least = min((op.log2_size(*corner, **eqn.params) for corner in corners), default=math.inf)
+        rounds_in_place = op.copies and eqn.invars[0].aval.dtype == each.dtype  # As `reduce_precision` does.
+        return least < jnp.finfo(each.dtype).minexp or rounds_in_place
+
+    def _extremes(self, x: Any, dtype: np.dtype) -> list[float]:
+        """Returns bounds on the nonzero elements of either sign."""
+        if isinstance(x, jax.Array | Shards) or np.ndim(x):
+            found = self.tally(x)
+            exponents = np.flatnonzero(found.counts[tally.FIRST_EXPONENT :]) + tally.lowest_exponent(dtype)
+            sizes = [2.0 ** (int(e) - 1) for e in exponents[:1]] + [tally.as_float(found.largest)]
+        else:
+            sizes = [abs(complex(x))]
+        return [sign * size for size in sizes if size for sign in (1, -1)]
+
+
+def _flattens_in_place(x: Any) -> bool:
+    """Tells whether flattening `x` is of use, and moves nothing from one device to another."""
+    array = x.stacked if isinstance(x, Shards) else x
+    if not isinstance(array, jax.Array):
+        return np.ndim(array) != 1
+    first = 1 + isinstance(x, Shards)
+    return array.ndim != first and array.sharding.shard_shape(array.shape)[first:] == array.shape[first:]
