@@ -98,10 +98,26 @@ def test_a_failure_names_the_layer_and_leaves_the_weights_from_before(compiled, 
     assert (error.step, origin.cause, origin.scope) == (BAD, "derivative of sqrt at 0", "length")
     assert origin.source.endswith("# guilty") and not origin.via and "keras" not in origin.hint
     assert error.report.outputs == ("out/variables/net/embed/kernel",)
+    assert error.report.history.steps == ((3, 4) if "steps_per_execution" in compiled else (0, 1, 2, 3, 4))
+    assert "out/variables/net/head/bias" in error.report.history.magnitudes and error.report.examples == (1,)
     assert "batch 6 of epoch 1" in error.__notes__[0] and "repair=True" in error.__notes__[1]
     assert_same(model, trained_on(slice(BAD * BATCH), **compiled))
     assert not {"train_step", "compute_loss_and_updates"} & set(vars(model))
     assert np.isnan(fit(model, PADDED, Y)["loss"])  # The guard has gone.
+
+
+@pytest.mark.slow
+def test_steps_per_execution_rounds_as_keras_s_scan_does():
+    def run(*callbacks):
+        keras.utils.set_random_seed(0)
+        stack = layers.Conv1D(16, 3, activation="swish"), layers.BatchNormalization(), layers.Flatten()
+        model = keras.Sequential([keras.Input((8, 6)), *stack, layers.Dense(1)])
+        model.compile(keras.optimizers.AdamW(1e-2, global_clipnorm=1.0), "mse", steps_per_execution=5)
+        fit(model, x, x[:, 0, 0], *callbacks, batch_size=8)
+        return model
+
+    x = np.random.default_rng(0).normal(size=(400, 8, 6)).astype(np.float32)
+    assert_same(run(sn.keras.Guard()), run())
 
 
 def test_a_fault_in_keras_s_own_layer_is_on_that_layer_s_line():

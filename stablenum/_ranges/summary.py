@@ -6,6 +6,9 @@ import dataclasses
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 
+import jax.numpy as jnp
+
+from stablenum._primitives import Kind, op_of
 from stablenum._ranges.limits import Limits, limits_of
 from stablenum._ranges.rows import Range, is_too_large, is_too_small, scale_exponents, share_lost, size
 from stablenum._report import render
@@ -42,6 +45,19 @@ def locate(row: Range) -> str:
     return f"{backward}{row.primitive}{scope} at {render.place(row.file, row.line)}{iteration}"
 
 
+def decides(rows: Sequence[Range]) -> Callable[[Range], bool]:
+    """Returns a test for the rows that a change of the model's dtype would touch.
+
+    Those are not the optimizer's, nor those that a model in mixed precision keeps wide already.
+    """
+    is_mixed = any(op_of(row.primitive).kind is Kind.PRODUCT and not _is_wide(row) for row in rows)
+    return lambda row: not row.after_gradient and not (is_mixed and _is_wide(row))
+
+
+def _is_wide(row: Range) -> bool:
+    return jnp.dtype(row.dtype).itemsize >= 4
+
+
 def _by_layer(rows: Sequence[Range]) -> dict[str, list[Range]]:
     layers: dict[str, list[Range]] = {}
     for row in rows:
@@ -60,12 +76,12 @@ def _scales(rows: Sequence[Range], limits: Limits) -> str:
     return f"2**{low:.0f} to 2**{high}" if low <= high else f"at most 2**{high}, where some underflow"
 
 
-def _dtype_table(model: Sequence[Range]) -> Table:
+def _dtype_table(rows: Sequence[Range], model: Sequence[Range]) -> Table:
     table = [["dtype", "limit", "overflow", "underflow", "loss scale"]]
     for limits in map(limits_of, _DTYPES):
         counts = (len(_failing(model, test, limits)) for test in (is_too_large, is_too_small))
         cells = [count(number, "layer") if number else "none" for number in counts]
-        table.append([limits.name, _limit(limits), *cells, _scales(model, limits)])
+        table.append([limits.name, _limit(limits), *cells, _scales(rows, limits)])
     return table
 
 
@@ -101,13 +117,14 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _remarks(rows: Sequence[Range], limits: Limits) -> Iterator[tuple[str, str]]:
-    model, name = [row for row in rows if not row.after_gradient], limits.name
+    is_deciding, name = decides(rows), limits.name
+    model = list(filter(is_deciding, rows))
     if first := next((row for row in model if is_too_large(row, limits)), None):
         yield "First", f"{locate(first)} reaches {render.number(size(first))}."
-    # A norm layer squares in float32 whatever the model's dtype, and is no reason to keep that wide.
-    narrow = [row for row in model if row.dtype == "bfloat16" and is_too_large(row, limits)]
-    if narrow and narrow[0] is not first:
-        yield "", f"Of those in bfloat16, {locate(narrow[0])} reaches {render.number(size(narrow[0]))}."
+    if wide := [row for row in rows if not (row.after_gradient or is_deciding(row))]:
+        needed = _failing(sorted(wide, key=size, reverse=True), is_too_large, limits)
+        advice = f" Keep them so in {_some(needed)}, where {name} would overflow." if needed else ""
+        yield "Wide", f"Left out above: {count(len(wide), 'operation')} in {wide[0].dtype}.{advice}"
     small = [row for row in model if not row.scales_with_loss and is_too_small(row, limits)]
     if small:
         small.sort(key=lambda row: -share_lost(row, limits))
@@ -132,7 +149,7 @@ def _remarks(rows: Sequence[Range], limits: Limits) -> Iterator[tuple[str, str]]
 
 
 def _summarize(rows: Sequence[Range], notes: Sequence[str]) -> _Summary:
-    model, limits = [row for row in rows if not row.after_gradient], limits_of(USUAL)
+    model, limits = list(filter(decides(rows), rows)), limits_of(USUAL)
     remarks = [*_remarks(rows, limits), *(("Note", note) for note in notes)]
     if not rows:
         return _Summary("no float operation ran", True, [], [], remarks)
@@ -142,7 +159,7 @@ def _summarize(rows: Sequence[Range], notes: Sequence[str]) -> _Summary:
     backward = sum(row.phase == "backward" for row in rows)
     headline = f"{verdict} would overflow {USUAL} ({count(len(rows), 'operation')}, {backward:,} backward)"
     return _Summary(
-        headline, not (wide or has_mask), _dtype_table(model), _layer_table(model, limits), remarks
+        headline, not (wide or has_mask), _dtype_table(rows, model), _layer_table(model, limits), remarks
     )
 
 

@@ -62,6 +62,18 @@ def test_the_plot_has_a_point_for_each_row(found, monkeypatch):
         found.plot()
 
 
+def test_what_mixed_precision_keeps_wide_does_not_decide():
+    def model(x):
+        with jax.named_scope("dense"):
+            hidden = x @ x
+        with jax.named_scope("norm"):
+            return jnp.square(hidden.astype(jnp.float32)).sum()
+
+    mixed, wide = (sn.ranges(model, jnp.full((2, 2), 20, dtype)) for dtype in ("bfloat16", "float32"))
+    assert str(mixed).startswith("none of 1 layer would") and "Keep them so in norm" in str(mixed)
+    assert str(wide).startswith("1 of 2 layers would") and len(mixed.overflows("float16")) == 2
+
+
 def test_a_step_with_no_floats():
     found = sn.ranges(lambda x: x + 1, np.arange(3))
     assert str(found) == "no float operation ran" and "no float" in found._repr_html_()

@@ -28,6 +28,7 @@ except ModuleNotFoundError as error:
         f"sn.keras needs Keras's JAX backend, and Keras looked for {error.name}: set KERAS_BACKEND=jax."
     ) from error
 
+Callback = keras.callbacks.Callback
 State = tuple[list[Any], ...]  # As Keras passes it: trainable, other, optimizer's and metrics' variables.
 Named = dict[str, Any]
 
@@ -39,9 +40,7 @@ _LEAST_LOSS_SCALE = 2.0**-10
 
 def check_backend() -> None:
     if (backend := keras.config.backend()) != "jax":
-        raise RuntimeError(
-            f"sn.keras.Guard needs Keras's JAX backend, not {backend}: set KERAS_BACKEND=jax."
-        )
+        raise RuntimeError(f"sn.keras.Guard needs Keras's JAX backend, not {backend}: set KERAS_BACKEND=jax.")
 
 
 def check_model(model: Any, kind: str) -> None:
@@ -59,6 +58,7 @@ class ModelStep:
     Attributes:
       paths: for each list of the state, the path of each variable.
       run: takes the variables by path and a named batch, and returns the new variables and the logs.
+      scan: does so for `steps_per_execution` stacked batches. None where Keras would not scan either.
     """
 
     def __init__(self, model: Any, kind: str, state: State, repair: bool) -> None:
@@ -69,13 +69,28 @@ class ModelStep:
         def step(variables: Named, batch: Named) -> Named:
             return self._step(variables, batch)
 
+        def scan(variables: Named, batches: Named) -> Named:
+            def body(variables: Named, batch: Named) -> tuple[Named, Named]:
+                out = self.run(variables, batch)
+                return out["variables"], out["logs"]
+
+            variables, logs = jax.lax.scan(body, variables, batches)
+            return {
+                "each": {"logs": logs},
+                "logs": jax.tree.map(lambda x: x[-1], logs),
+                "variables": variables,
+            }
+
         step.__name__ = step.__qualname__ = f"{kind}_step"
         self.run: Any = _Eager(step)
+        self.scan: Any = None
         if model.jit_compile and not model.run_eagerly:
             places = None
             if keras.distribution.distribution() is not None:
                 places = {"logs": None, "variables": {p: x.sharding for p, x in self.name(state).items()}}
             self.run = jax.jit(step, donate_argnums=0, out_shardings=places)
+            if model.steps_per_execution > 1:
+                self.scan = jax.jit(scan, donate_argnums=0, out_shardings=places and {"each": None, **places})
 
     def _variables(self) -> list[list[Any]]:
         model = self._model
@@ -97,18 +112,17 @@ class ModelStep:
     def state(self, variables: Named) -> State:
         return tuple([variables[path] for path in paths] for paths in self.paths)
 
+    def stacked(self, data: Any) -> Named | None:
+        """Names what Keras gives for one execution, if that is for `scan`."""
+        if self.scan is None or _is_list_of_batches(data):
+            return None
+        return _named(data) if len(jax.tree.leaves(data)[0]) == self._model.steps_per_execution else None
+
     def batches(self, data: Any) -> list[Named]:
-        """Splits what Keras gives for one execution, and names the parts of each batch."""
+        """Splits what Keras gives for one execution."""
         if self._model.steps_per_execution == 1:
-            data = [data]
-        elif type(data).__name__ != "PartialBatchList":
-            data = _unstack(data)
-        return [
-            dict(zip(_BATCH, each, strict=False))
-            if type(each) is tuple and len(each) <= 3
-            else {"data": each}
-            for each in data
-        ]
+            return [_named(data)]
+        return list(map(_named, data if _is_list_of_batches(data) else _unstack(data)))
 
     def put_back(self, variables: Named) -> None:
         """During an epoch the model's variables are empty, and its trainer holds the latest results."""
@@ -174,6 +188,14 @@ def _unique_paths(groups: Sequence[Sequence[Any]]) -> list[list[str]]:
         return path if seen[path] == 1 else unique(f"{path}#{seen[path]}")
 
     return [[unique(variable.path) for variable in group] for group in groups]
+
+
+def _named(data: Any) -> Named:
+    return dict(zip(_BATCH, data, strict=False)) if type(data) is tuple and len(data) <= 3 else {"data": data}
+
+
+def _is_list_of_batches(data: Any) -> bool:
+    return type(data).__name__ == "PartialBatchList"
 
 
 @jax.jit

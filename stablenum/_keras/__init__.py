@@ -1,0 +1,1 @@
+"""What runs the batches of a Keras model under `guard`."""
