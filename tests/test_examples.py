@@ -4,6 +4,7 @@ import pytest
 from examples import (
     corrupt_batches,
     digits,
+    diverging_lm,
     keras_fit,
     last_batch,
     relative_error,
@@ -72,6 +73,14 @@ def test_keras_fit():
     padded = np.flatnonzero((~x.any(1)).reshape(-1, keras_fit.BATCH).any(1))
     assert error.step == padded[0] and len(skipped) == keras_fit.EPOCHS * len(padded)
     assert np.isnan(losses["plain"]) and losses["skip"] < 0.05 and losses["repair"] < 0.05
+
+
+def test_diverging_lm():
+    (losses, error), (cured, no_error) = diverging_lm.main()
+    report = error.report
+    assert error.step == len(losses) and report.origin.cause == "float16 overflow" and report.history.grew
+    assert "learning rate" in report.origin.hint and "bfloat16" not in str(report)
+    assert no_error is None and len(cured) == diverging_lm.STEPS and np.mean(cured[-50:]) < cured[0] / 2
 
 
 def test_corrupt_batches(tmp_path):

@@ -12,6 +12,7 @@ from keras import layers, ops
 import stablenum as sn
 from tests.support import all_finite, assert_close, finish, four_devices, start_python
 
+KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 BATCH, BAD = 4, 5
 X, Y = (np.random.default_rng(0).normal(size=(36, width)).astype(np.float32) for width in (3, 1))
 PADDED = np.where(np.arange(36)[:, None] == BAD * BATCH + 1, 0, X)
@@ -98,7 +99,8 @@ def test_a_failure_names_the_layer_and_leaves_the_weights_from_before(compiled, 
     assert (error.step, origin.cause, origin.scope) == (BAD, "derivative of sqrt at 0", "length")
     assert origin.source.endswith("# guilty") and not origin.via and "keras" not in origin.hint
     assert error.report.outputs == ("out/variables/net/embed/kernel",)
-    assert error.report.history.steps == ((3, 4) if "steps_per_execution" in compiled else (0, 1, 2, 3, 4))
+    is_scanned = "steps_per_execution" in compiled and KERAS >= (3, 16)
+    assert error.report.history.steps == ((3, 4) if is_scanned else (0, 1, 2, 3, 4))
     assert "out/variables/net/head/bias" in error.report.history.magnitudes and error.report.examples == (1,)
     assert "batch 6 of epoch 1" in error.__notes__[0] and "repair=True" in error.__notes__[1]
     assert_same(model, trained_on(slice(BAD * BATCH), **compiled))
@@ -118,6 +120,27 @@ def test_steps_per_execution_rounds_as_keras_s_scan_does():
 
     x = np.random.default_rng(0).normal(size=(400, 8, 6)).astype(np.float32)
     assert_same(run(sn.keras.Guard()), run())
+
+
+@pytest.mark.parametrize("in_validation", [False, True])
+def test_a_failure_does_not_put_the_averages_in_place_of_the_weights(in_validation):
+    model = build(optimizer=keras.optimizers.SGD(use_ema=True))
+    if in_validation:
+        want = trained_on(slice(None)).get_weights()
+        fail(model, X, Y, sn.keras.Guard(), validation_data=(np.nan * X, Y))
+    else:
+        want = model.get_weights()
+        fail(model, 0 * X, Y, sn.keras.Guard())
+    assert_close(model.get_weights(), want)
+    assert "finalize_variable_values" not in vars(model.optimizer)
+
+
+def test_the_model_can_be_used_and_saved_after_a_failure(tmp_path):
+    model, plain = build(), trained_on(slice(BAD * BATCH))
+    fail(model, PADDED, Y, sn.keras.Guard())
+    model.save(tmp_path / "net.keras")
+    for each in (model, keras.saving.load_model(tmp_path / "net.keras", {"Length": Length})):
+        np.testing.assert_array_equal(each.predict(X[:4], verbose=0), plain.predict(X[:4], verbose=0))
 
 
 def test_a_fault_in_keras_s_own_layer_is_on_that_layer_s_line():

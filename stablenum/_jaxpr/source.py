@@ -32,6 +32,7 @@ _KERAS_MACHINERY = tuple(
         *("trainers", "utils.traceback_utils", "layers.layer", "models.functional", "models.sequential"),
         *("ops.operation", "ops.function", "ops.core", "ops.numpy", "backend.common", "backend.jax.trainer"),
         *("backend.jax.sparse", "backend.jax.ops.core", "backend.jax.ops.numpy"),
+        *("backend.jax.core", "backend.jax.numpy"),  # The last two, before Keras 3.16.
     )
 )
 _KERAS_OPERATIONS = ("keras.src.ops", "keras.src.backend")

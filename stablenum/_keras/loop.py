@@ -10,7 +10,7 @@ from typing import Any
 
 from stablenum._guard.donation import is_gone
 from stablenum._keras.guards import Guards, for_evaluation, is_failure
-from stablenum._keras.step import ModelStep, Named, State, check_model
+from stablenum._keras.step import ModelStep, Named, State, check_model, one_by_one
 from stablenum._report import render
 
 
@@ -69,7 +69,7 @@ class Loop:
             self._step, self._guards = ModelStep(self.model, self._kind, state, self._repair), None
         step = self._step
         try:
-            data = next(iterator)
+            batches = step.take(iterator)
         except StopIteration:
             self._flush()
             raise
@@ -78,21 +78,19 @@ class Loop:
             if self._guards is None:
                 options = self._options
                 if self._kind == "test":
-                    options = for_evaluation(options, step, variables, step.batches(data)[0])
+                    options = for_evaluation(options, step, variables, one_by_one(batches)[0])
                 self._guards = Guards(step, options)
-        if scanned := self._scan(self._guards, step, variables, data):
+        if isinstance(batches, dict) and (scanned := self._scan(self._guards, variables, batches)):
             variables = scanned
         else:
-            for batch in step.batches(data):
+            for batch in one_by_one(batches):
                 variables = self._run(self._guards, step, variables, batch)
         if is_last:  # Before any callback saves the weights of this epoch.
             self._flush()
         return step.metrics(variables) if self._logs is None else self._logs, step.state(variables)
 
-    def _scan(self, guards: Guards, step: ModelStep, variables: Named, data: Any) -> Named | None:
+    def _scan(self, guards: Guards, variables: Named, batches: Named) -> Named | None:
         """Runs a whole execution as Keras does, which rounds otherwise than batch by batch."""
-        if (batches := step.stacked(data)) is None:
-            return None
         self._flush()
         end = self._number + self.model.steps_per_execution
         with self._keeping(variables):
@@ -136,6 +134,8 @@ class Loop:
         if variables is not None and has_weights:
             self._step.put_back(variables)
         if is_failure(error):
+            if not self._drops:
+                self._step.keep_weights_through(error)
             holds = " The model holds its weights from before it." if has_weights else ""
             error.add_note(f"This is {self._batch_of(error)}.{holds}")
             if (origin := error.report.origin) and "sn.stabilize" in origin.hint:

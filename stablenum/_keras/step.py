@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
+import itertools
+import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +21,7 @@ from stablenum._stabilize import stabilize
 
 try:
     import keras
+    from keras.src.trainers.data_adapters import data_adapter_utils
 except ModuleNotFoundError as error:
     if error.name == "keras":
         raise ImportError(
@@ -34,6 +37,8 @@ Named = dict[str, Any]
 
 _BATCH = ("x", "y", "sample_weight")
 _LOSS = "compute_loss_and_updates"
+# Since 3.16 Keras stacks the batches of one execution, or lists them in this class if they are too few.
+_BATCH_LIST = getattr(data_adapter_utils, "PartialBatchList", None)
 # No gradient overflows for its size under so small a loss scale, which is 25 halvings below Keras's first.
 _LEAST_LOSS_SCALE = 2.0**-10
 
@@ -89,7 +94,7 @@ class ModelStep:
             if keras.distribution.distribution() is not None:
                 places = {"logs": None, "variables": {p: x.sharding for p, x in self.name(state).items()}}
             self.run = jax.jit(step, donate_argnums=0, out_shardings=places)
-            if model.steps_per_execution > 1:
+            if model.steps_per_execution > 1 and _BATCH_LIST:
                 self.scan = jax.jit(scan, donate_argnums=0, out_shardings=places and {"each": None, **places})
 
     def _variables(self) -> list[list[Any]]:
@@ -112,23 +117,32 @@ class ModelStep:
     def state(self, variables: Named) -> State:
         return tuple([variables[path] for path in paths] for paths in self.paths)
 
-    def stacked(self, data: Any) -> Named | None:
-        """Names what Keras gives for one execution, if that is for `scan`."""
-        if self.scan is None or _is_list_of_batches(data):
-            return None
-        return _named(data) if len(jax.tree.leaves(data)[0]) == self._model.steps_per_execution else None
-
-    def batches(self, data: Any) -> list[Named]:
-        """Splits what Keras gives for one execution."""
-        if self._model.steps_per_execution == 1:
-            return [_named(data)]
-        return list(map(_named, data if _is_list_of_batches(data) else _unstack(data)))
+    def take(self, iterator: Iterator[Any]) -> Named | list[Named]:
+        """Returns the batches of one execution: stacked if Keras would scan over them, or else in a list."""
+        data, count = next(iterator), self._model.steps_per_execution
+        if count == 1 or _BATCH_LIST is None:
+            return list(map(_named, [data, *itertools.islice(iterator, count - 1)]))
+        if isinstance(data, _BATCH_LIST):
+            return list(map(_named, data))
+        return _named(data) if self.scan and _length(data) == count else _unstack(_named(data))
 
     def put_back(self, variables: Named) -> None:
         """During an epoch the model's variables are empty, and its trainer holds the latest results."""
         self._model._jax_state = None
         for path, variable in self.name(self._variables()).items():
             variable.assign(variables[path])
+
+    def keep_weights_through(self, error: BaseException) -> None:
+        """Even a `fit` that raises ends by replacing the weights with their averages, which begin as 0."""
+        optimizer = self._model.optimizer
+
+        def finalize(variables: Any) -> None:
+            del vars(optimizer)["finalize_variable_values"]
+            if sys.exception() is not error:
+                optimizer.finalize_variable_values(variables)
+
+        if self._kind == "train" or getattr(self._model, "_eval_epoch_iterator", None) is not None:
+            vars(optimizer)["finalize_variable_values"] = finalize
 
     def current(self) -> Named:
         """Returns what the model's variables hold."""
@@ -194,14 +208,18 @@ def _named(data: Any) -> Named:
     return dict(zip(_BATCH, data, strict=False)) if type(data) is tuple and len(data) <= 3 else {"data": data}
 
 
-def _is_list_of_batches(data: Any) -> bool:
-    return type(data).__name__ == "PartialBatchList"
+def _length(stacked: Any) -> int:
+    return len(jax.tree.leaves(stacked)[0])
 
 
 @jax.jit
-def _unstack(data: Any) -> list[Any]:
-    count = len(jax.tree.leaves(data)[0])
-    return [jax.tree.map(functools.partial(lambda i, x: x[i], i), data) for i in range(count)]
+def _unstack(stacked: Named) -> list[Named]:
+    return [jax.tree.map(operator.itemgetter(i), stacked) for i in range(_length(stacked))]
+
+
+def one_by_one(batches: Named | list[Named]) -> list[Named]:
+    """Lists what `ModelStep.take` has returned."""
+    return batches if isinstance(batches, list) else _unstack(batches)
 
 
 @contextlib.contextmanager
