@@ -194,7 +194,7 @@ def test_repair_gives_the_padding_a_zero_slope():
 
 
 def test_validation_is_guarded_and_patterns_need_not_match_in_it(tmp_path):
-    model, guard = build(), sn.keras.Guard(ignore="sgd/*", dump=tmp_path)
+    model, guard = build(), sn.keras.Guard(ignore="*/learning_rate", dump=tmp_path)
     x = np.where(PADDED == 0, np.nan, X)
     error = fail(model, X, Y, guard, validation_data=(x, Y))
     assert (error.step, error.report.origin.argument) == (BAD, "batch/x")

@@ -50,7 +50,7 @@ class Frame(NamedTuple):
 def module_of(file: str) -> str | None:
     """Returns the dotted module of a file in an installed package, or None for the user's own file."""
     path = pathlib.PurePath(file)
-    for name in FRAMEWORKS:  # They may be installed from a checkout.
+    for name in (*FRAMEWORKS, "keras"):  # They may be installed from a checkout.
         home = getattr(sys.modules.get(name), "__file__", None)
         if home and path.is_relative_to(root := pathlib.PurePath(home).parent):
             return ".".join((name, *path.relative_to(root).with_suffix("").parts))
