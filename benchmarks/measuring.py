@@ -10,7 +10,7 @@ import numpy as np
 
 import stablenum as sn
 from benchmarks import timing
-from benchmarks.models import INPUTS, Workload
+from benchmarks.models import Workload
 from benchmarks.timing import Table
 
 
@@ -20,19 +20,18 @@ def _row(label: str, step: Callable[..., Any], *args: Any) -> list[str]:
     first = timing.seconds(lambda: jax.jit(step)(*args))
     jax.clear_caches()  # So that `ranges` pays for the trace too.
     found: list[sn.Ranges] = []
-    cold, again = (timing.seconds(lambda: found.append(sn.ranges(jax.jit(step), *args))) for _ in range(2))
-    rows = f"{len(found[0].rows):,}"
-    return [label, rows, f"{first:.1f} s", f"{cold:.1f} s ({cold / first:.1f})", f"{again:.1f} s"]
+    took = timing.seconds(lambda: found.append(sn.ranges(jax.jit(step), *args)))
+    return [label, f"{len(found[0].rows):,}", f"{first:.1f} s", f"{took:.1f} s ({took / first:.1f})"]
 
 
-def _deep() -> Table:
-    step, state, batch = Workload("transformer", depth=12).make()
+def _transformer() -> Table:
+    step, state, batch = Workload("transformer", depth=6).make()
 
     def twice(state: Any, batch: Any) -> Any:
         return jax.lax.scan(lambda state, _: step(state, batch), state, length=2)
 
     table = [
-        _row("transformer of 12 layers", step, state, batch),
+        _row("transformer of 6 layers", step, state, batch),
         _row("the same, twice in a scan", twice, state, batch),
     ]
     if 1 < jax.device_count() <= len(batch[0]):
@@ -46,7 +45,7 @@ def _deep() -> Table:
 def measurements() -> Table:
     """One call of `ranges`, and in brackets as a ratio to the bare step's first call"""
     return [
-        ["", "operations", "bare first call", "first measurement", "later ones"],
-        *(_row(kind, *Workload(kind).make()) for kind in INPUTS),
-        *_deep(),
+        ["", "operations", "bare first call", "`ranges`"],
+        *(_row(kind, *Workload(kind).make()) for kind in ("mlp", "convnet")),
+        *_transformer(),
     ]

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from stablenum._finite import widen
 from stablenum._jaxpr.nodes import Node
 from stablenum._jaxpr.sites import holds_floats
 from stablenum._mesh import manual_axes
@@ -27,11 +28,17 @@ from stablenum._replay.rules import Signature
 
 # Up to these numbers of elements, optimizing a kernel takes longer than it could save.
 _SMALL_OPERATION, _SMALL_TALLY = 1 << 16, 1 << 12
+_PADDED_SIZES = (_SMALL_TALLY, 1 << 15)
 _UNOPTIMIZED_ON_CPU = {"xla_backend_optimization_level": 0}
 
 
 def _flat(_: None, x: jax.Array) -> jax.Array:
     return jnp.ravel(x)
+
+
+def _padded(size: int, x: jax.Array) -> jax.Array:
+    x = jnp.ravel(widen(x))
+    return jnp.concatenate([x, jnp.zeros(size - x.size, x.dtype)])
 
 
 def _plain_tally(_: None, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -50,12 +57,14 @@ class Meter:
       region: the `shard_map` that the run is in.
     """
 
-    def __init__(self, compiler_options: Mapping[str, Any], arrays: Sequence[Any]) -> None:
-        self.kernels = Kernels(compiler_options).beside(arrays)
+    def __init__(self, compiler_options: Mapping[str, Any], arrays: Sequence[Any] | None) -> None:
+        """With no `arrays`, each kernel runs on the device of its operands."""
+        self.kernels = Kernels(compiler_options).beside(arrays or ())
         quick = _UNOPTIMIZED_ON_CPU if jax.default_backend() == "cpu" else {}
-        self._unoptimized = Kernels({**quick, **compiler_options}).beside(arrays)
+        self._unoptimized = Kernels({**quick, **compiler_options}).beside(arrays or ())
+        self._unoptimized.uses_numpy = self.kernels.uses_numpy
         self.region: Region | None = None
-        self._on_one_device = Meter(compiler_options, ()) if len(arrays) else self
+        self._on_one_device = self if arrays is None else Meter(compiler_options, None)
 
     def compute(self, fn: Kernel, static: Any, *args: Any, small: bool = False) -> Any:
         return (self._unoptimized if small else self.kernels).get(fn, static, self.region)(*args)
@@ -68,16 +77,29 @@ class Meter:
     def apply(self, node: Node, signature: Signature, operands: list[Any]) -> list[Any]:
         sizes = (atom.aval.size for atom in (*node.eqn.invars, *node.eqn.outvars))
         small = node.op.kind is not Kind.OPAQUE and max(sizes, default=0) <= _SMALL_OPERATION
+        one = self._on_one_device
+        is_spread_over_cpus = one.kernels.uses_numpy and not self.kernels.uses_numpy
+        if small and is_spread_over_cpus and not self.region and _is_repeated(node, operands):
+            outs = one.compute(host_kernels.apply, signature, *map(_one_copy, operands), small=True)
+            return list(map(np.asarray, outs))
         return self.compute(host_kernels.apply, signature, *operands, small=small)
 
     def tally(self, x: Any) -> Tally:
-        """Arrays of one size share a kernel, whatever their shapes."""
-        if isinstance(x, jax.Array) and x.is_fully_replicated and self is not self._on_one_device:
-            return self._on_one_device.tally(x.addressable_data(0))
-        size = np.size(x.stacked if isinstance(x, Shards) else x)
-        if _flattens_in_place(x):
+        """Arrays of one size share a kernel, whatever their shapes, and small ones are padded to one size."""
+        is_whole = _is_whole(x)
+        if is_whole and self is not self._on_one_device:
+            with jax.set_mesh(None):
+                return self._on_one_device.tally(_one_copy(x))
+        size, padding = np.size(x.stacked if isinstance(x, Shards) else x), 0
+        if is_whole and size <= _PADDED_SIZES[-1]:
+            padding = next(padded for padded in _PADDED_SIZES if size <= padded) - size
+            x = self.compute(_padded, size + padding, x, small=True)
+        elif _flattens_in_place(x):
             x = self.compute(_flat, None, x, small=True)
         largest, counts = self.read(_plain_tally, None, x, small=size <= _SMALL_TALLY)
+        if padding:
+            counts = counts.copy()
+            counts[tally.ZERO] -= padding * (2 if jnp.iscomplexobj(x) else 1)
         return Tally(largest, largest, np.zeros(0, np.int32), counts)
 
     def measure(self, each: Probe, operands: list[Any], out: Any) -> Tally:
@@ -120,6 +142,22 @@ class Meter:
         else:
             sizes = [abs(complex(x))]
         return [sign * size for size in sizes if size for sign in (1, -1)]
+
+
+def _is_whole(x: Any) -> bool:
+    """Tells whether each device has all of `x`."""
+    return x.is_fully_replicated if isinstance(x, jax.Array) else not isinstance(x, Shards)
+
+
+def _one_copy(x: Any) -> Any:
+    return x.addressable_data(0) if isinstance(x, jax.Array) else x
+
+
+def _is_repeated(node: Node, operands: Sequence[Any]) -> bool:
+    """Tells whether all devices would do the same arithmetic, and the type of its result names none."""
+    avals = [atom.aval for atom in (*node.eqn.invars, *node.eqn.outvars)]
+    is_plain = all(holds_floats(aval) and not aval.sharding.mesh.explicit_axes for aval in avals)
+    return node.op.kind is Kind.ELEMENTWISE and is_plain and all(map(_is_whole, operands))
 
 
 def _flattens_in_place(x: Any) -> bool:

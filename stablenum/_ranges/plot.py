@@ -14,7 +14,7 @@ from stablenum._report import render
 _LEFT_OUT = "after the gradient, or kept wide"
 _COLOURS = {"forward": "#2b6cb0", "backward": "#dd8a1e", _LEFT_OUT: "#9a9a9a"}
 _OUTSIDE = "#d9443c"
-_MARGIN = 40  # In powers of two. What lies further outside the range is cut off.
+_MARGIN = 20  # In powers of two. What lies further outside the range is cut off.
 
 
 def draw(rows: Sequence[Range], limits: Limits) -> Any:

@@ -66,8 +66,9 @@ def test_underflow_takes_over_one_percent_of_the_nonzero_elements(small, lost):
     assert bool(sn.ranges(jnp.negative, x).underflows("float16")) == lost
 
 
-def test_the_histogram_counts_each_exponent():
-    x = np.ldexp(RNG.normal(size=1000), RNG.integers(-145, 125, 1000)).astype(np.float32)
+@pytest.mark.parametrize("size", [1000, 5000, 40_000])
+def test_the_histogram_counts_each_exponent(size):
+    x = np.ldexp(RNG.normal(size=size), RNG.integers(-145, 125, size)).astype(np.float32)
     exponents, counts = np.unique(np.ceil(np.log2(abs(x[x != 0]).astype(float))), return_counts=True)
     assert sn.ranges(jax.lax.stop_gradient, x).rows[0].histogram == dict(zip(exponents, counts, strict=True))
 

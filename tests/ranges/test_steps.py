@@ -106,6 +106,17 @@ def test_sharded_arrays(kind, spec):
 
 @four_devices
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("is_set", [False, True], ids=["no mesh set", "set_mesh"])
+def test_a_data_parallel_gradient(kind, is_set):
+    devices = mesh((4,), ("data",), kind)
+    w, x = jax.device_put((X[0], X), tuple(jax.NamedSharding(devices, s) for s in (jax.P(), jax.P("data"))))
+    with jax.set_mesh(devices if is_set else None):
+        found = sn.ranges(lambda w, x: -jax.grad(lambda w: jnp.sin(x * w).sum())(w), w, x)
+    assert_describes(row_of(found, "neg"), (X * np.cos(X * X[0].astype(float))).sum(0))
+
+
+@four_devices
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_no_device_gets_another_s_shard(kind):
     sharding = jax.NamedSharding(mesh((2, 2), ("a", "b"), kind), jax.P("b", "a"))
     program = tally.of_array.lower(jax.device_put(X, sharding)).compile().as_text()
