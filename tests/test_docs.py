@@ -25,8 +25,9 @@ def test_page(page):
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "page"})
 
 
-def test_the_readme_shows_the_report_that_its_example_prints(tmp_path, monkeypatch, capsys):
-    (code,), (shown,) = (blocks(ROOT / "README.md", language) for language in ("python", "text"))
+@pytest.mark.parametrize("page", ["README.md", "docs/ranges.md"])
+def test_a_page_shows_what_its_example_prints(page, tmp_path, monkeypatch, capsys):
+    (code,), (shown,) = (blocks(ROOT / page, language) for language in ("python", "text"))
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "train.py").write_text(code)
     exec(compile(code, str(script), "exec"), {"__name__": "train"})

@@ -17,12 +17,11 @@ from stablenum._ranges.compiled import Probes
 from stablenum._ranges.host import Total
 from stablenum._ranges.limits import limits_of
 from stablenum._ranges.rows import Range, is_too_small
-from stablenum._ranges.summary import USUAL, count, locate
+from stablenum._ranges.summary import USUAL, count, locate, some
 from stablenum._replay.replay import Options, Replay
 from stablenum._report import render
 
 Key = tuple[Node, np.dtype]
-_MOST_CONSTANTS = 3
 
 
 def is_unfinished_sum(aval: Any) -> bool:
@@ -75,14 +74,14 @@ def _spoilt(totals: Mapping[Key, Total], rows: Mapping[Key, Range]) -> Iterator[
 
 def _constants(rows: Mapping[Key, Range]) -> Iterator[str]:
     """An epsilon is no operation, and so has no row, but it is often the first thing that float16 loses."""
-    limits, found = limits_of(USUAL), {}
+    limits = limits_of(USUAL)
+    found: dict[str, None] = {}
     for (node, _), row in rows.items():
         is_written = row.phase == "forward" and not row.after_gradient and node.op.kind is Kind.ELEMENTWISE
         for atom in node.eqn.invars if is_written or node.op.extremum else ():
-            if isinstance(atom, core.Literal) and holds_floats(atom.aval) and not atom.aval.ndim:
+            if isinstance(atom, core.Literal) and holds_floats(atom.aval) and not np.ndim(atom.val):
                 size = abs(complex(atom.val))
                 if 0 < size <= 2.0**limits.zero_exponent and not source.is_in_safe_function(node):
                     found[f"{render.number(size)} at {render.place(row.file, row.line)}"] = None
     if found:
-        more = f" and {len(found) - _MOST_CONSTANTS} more" if len(found) > _MOST_CONSTANTS else ""
-        yield f"These constants would be 0 in {USUAL}: {', '.join(list(found)[:_MOST_CONSTANTS])}{more}."
+        yield f"These constants would be 0 in {USUAL}: {some(list(found))}."

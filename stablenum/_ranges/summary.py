@@ -111,7 +111,7 @@ def _percent(share: float) -> str:
     return "<0.1%" if 0 < share < 0.001 else f"{100 * share:.3g}%" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more
 
@@ -123,12 +123,12 @@ def _remarks(rows: Sequence[Range], limits: Limits) -> Iterator[tuple[str, str]]
         yield "First", f"{locate(first)} reaches {render.number(size(first))}."
     if wide := [row for row in rows if not (row.after_gradient or is_deciding(row))]:
         needed = _failing(sorted(wide, key=size, reverse=True), is_too_large, limits)
-        advice = f" Keep them so in {_some(needed)}, where {name} would overflow." if needed else ""
+        advice = f" Keep them so in {some(needed)}, where {name} would overflow." if needed else ""
         yield "Wide", f"Left out above: {count(len(wide), 'operation')} in {wide[0].dtype}.{advice}"
     small = [row for row in model if not row.scales_with_loss and is_too_small(row, limits)]
     if small:
         small.sort(key=lambda row: -share_lost(row, limits))
-        names = _some(_failing(small, is_too_small, limits))
+        names = some(_failing(small, is_too_small, limits))
         yield "Small", f"No loss scale helps what underflows {name} in {names}."
     if masked := [row for row in rows if row.mask > limits.last_to_fit]:
         where = f"{render.number(masked[0].mask)} at {render.place(masked[0].file, masked[0].line)}"
