@@ -46,6 +46,6 @@ def measurements() -> Table:
     """One call of `ranges`, and in brackets as a ratio to the bare step's first call"""
     return [
         ["", "operations", "bare first call", "`ranges`"],
-        *(_row(kind, *Workload(kind).make()) for kind in ("mlp", "convnet")),
+        _row("mlp", *Workload("mlp").make()),
         *_transformer(),
     ]

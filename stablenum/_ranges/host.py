@@ -139,9 +139,8 @@ class Survey(Evaluator):
     def loop(self, node: Node, boxes: list[Any]) -> list[Any]:
         test, body = node.bodies
         fixed, done = len(boxes) - len(node.eqn.outvars), 0
-        in_step = not (
-            self._meter.region or test.outvars[0].aval.ndim
-        )  # Shards and lanes may each end alone.
+        # Shards and lanes may each end alone.
+        in_step = not (self._meter.region or test.outvars[0].aval.ndim)
         while in_step and self._trips[node] < MOST_TRIPS:
             (going,) = self._once(test, node.operands_of(test, boxes), done)
             if not self._meter.read(host_kernels.extremes, None, going)[0]:

@@ -132,10 +132,8 @@ def _remarks(rows: Sequence[Range], limits: Limits) -> Iterator[tuple[str, str]]
         yield "Small", f"No loss scale helps what underflows {name} in {names}."
     if masked := [row for row in rows if row.mask > limits.last_to_fit]:
         where = f"{render.number(masked[0].mask)} at {render.place(masked[0].file, masked[0].line)}"
-        yield (
-            "Mask",
-            f"A constant of size {where} would be infinite in {name}. Take it from jnp.finfo(dtype).",
-        )
+        advice = "Take it from jnp.finfo(dtype)."
+        yield "Mask", f"A constant of size {where} would be infinite in {name}. {advice}"
     elif any(row.largest > row.peak and not row.mask for row in rows):
         yield "Mask", "Masks of finfo.min are left out. They must be those of the new dtype."
     if later := [row for row in rows if row.after_gradient]:
