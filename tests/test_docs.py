@@ -11,7 +11,7 @@ from tests.support import ROOT
 PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if "```python" in page.read_text()]
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (sn, sn.linen, sn.nnx)
+    for module in (sn, sn.linen, sn.nnx, sn.keras)
     for name in module.__all__
 }
 
@@ -25,8 +25,9 @@ def test_page(page):
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "page"})
 
 
-def test_the_readme_shows_the_report_that_its_example_prints(tmp_path, monkeypatch, capsys):
-    (code,), (shown,) = (blocks(ROOT / "README.md", language) for language in ("python", "text"))
+@pytest.mark.parametrize("page", ["README.md", "docs/ranges.md"])
+def test_a_page_shows_what_its_example_prints(page, tmp_path, monkeypatch, capsys):
+    (code,), (shown,) = (blocks(ROOT / page, language) for language in ("python", "text"))
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "train.py").write_text(code)
     exec(compile(code, str(script), "exec"), {"__name__": "train"})
@@ -39,6 +40,13 @@ def test_docstring(name):
     assert text and (">>>" in text or isinstance(PUBLIC[name], type))
     example = doctest.DocTestParser().get_doctest(text, {}, name, None, None)
     assert not doctest.DocTestRunner(verbose=False).run(example).failed
+
+
+@pytest.mark.parametrize("name", ["overflows", "underflows", "loss_scales"])
+def test_docstring_of_a_method_of_ranges(name):
+    example = doctest.DocTestParser().get_doctest(getattr(sn.Ranges, name).__doc__, {}, name, None, None)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
+    assert attempted and not failed
 
 
 def test_every_public_function_is_in_the_manual_and_the_changelog():
