@@ -1,0 +1,300 @@
+"""Guesses what each input of a traced step is for. It compiles nothing and runs nothing.
+
+Shapes do not tell roles, so the flow of values comes first: a parameter is what a differentiated function
+reads and a gradient then updates. Names and shapes decide only what that leaves open.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+import functools
+import math
+import operator
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from stablenum import _compat
+from stablenum._jaxpr import source
+from stablenum._jaxpr.evaluate import Evaluator
+from stablenum._jaxpr.nodes import Node
+from stablenum._step.traced import TracedStep
+from stablenum._tree import is_inexact
+
+_DATA_NAMES = re.compile(r"\b([xy]s?|batch|data|inputs?|images?|labels?|targets?|tokens|obs|examples)\b")
+_PARAMETER_NAMES = re.compile(r"(\b|_)(params?|parameters|model|variables|net|theta|kernel|bias)\b|^w\d?\b")
+_STATE_NAMES = re.compile(r"(\b|_)(carry|hidden|cache)\b|\brunning_|^(\w*state|h|c)(/\d+)*$")
+_OPTIMIZER_NAMES = re.compile(r"\bopt(imizer)?_state\b")
+
+
+class Role(enum.Enum):
+    DATA = "data"
+    PARAMETER = "parameter"
+    OPTIMIZER = "optimizer state"
+    STATE = "state"  # Batch statistics, a recurrent carry.
+    FIXED = "fixed"  # Keys, lone scalars, tables of constants.
+
+
+class Roles(NamedTuple):
+    """The guess for one step.
+
+    Attributes:
+      of: the role of each flat input.
+      batched: the positions of the data that share the batch's leading axis.
+      batch_size: the length of that axis, or 0 if there is no such data.
+    """
+
+    of: tuple[Role, ...]
+    batched: tuple[int, ...]
+    batch_size: int
+
+    @classmethod
+    def given(cls, roles: Sequence[Role], shapes: Sequence[tuple[int, ...]]) -> Roles:
+        """Finds the batch: the leading axis that most data share. Vectors alone count for less."""
+        groups = collections.defaultdict(list)
+        for i, shape in enumerate(shapes):
+            if roles[i] is Role.DATA and shape:
+                groups[shape[0]].append(i)
+
+        def weight(size: int) -> tuple[bool, int, int]:
+            members = [shapes[i] for i in groups[size]]
+            return max(map(len, members)) > 1, len(members), sum(map(math.prod, members))
+
+        size = max(groups, key=weight, default=0)
+        return cls(tuple(roles), tuple(groups[size]), size)
+
+    def positions(self, role: Role) -> tuple[int, ...]:
+        return tuple(i for i, own in enumerate(self.of) if own is role)
+
+
+def guess_roles(step: TracedStep) -> Roles:
+    """Returns the role of each of the step's flat inputs, in the order of `step.input_paths`."""
+    return _Guess(step).roles()
+
+
+class _Source(NamedTuple):
+    """Where a value comes from. Each set of inputs is an integer with a bit for each.
+
+    Attributes:
+      inputs: all that it depends on.
+      continues: those of which it is a new version, made outside any differentiated function.
+      is_gradient: whether a gradient went into it, with no forward pass since.
+      is_late: whether a gradient went into it at all.
+    """
+
+    inputs: int = 0
+    continues: int = 0
+    is_gradient: bool = False
+    is_late: bool = False
+
+
+def _join(sources: Iterable[_Source]) -> _Source:
+    return _Source(*(functools.reduce(operator.or_, field) for field in zip(*sources, strict=True)))
+
+
+class _Flow(Evaluator):
+    """Follows sources in place of values.
+
+    Attributes:
+      read: the inputs that a differentiated function reads, other than through an earlier update.
+      meet_gradient: those that are combined with a gradient outside it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.read = self.meet_gradient = 0
+
+    def lift(self, value: Any) -> _Source:
+        return _Source()
+
+    def at(self, node: Node) -> Any:
+        return contextlib.nullcontext()
+
+    def equation(self, node: Node, boxes: list[_Source]) -> list[_Source]:
+        names, whole, results = source.transformations(node), _join(boxes), node.eqn.outvars
+        if "jvp" in names or "transpose" in names:
+            self.read |= _join(box for box in boxes if not box.is_late).inputs
+            backward = "transpose" in names
+            return [_Source(whole.inputs, 0, backward, backward or whole.is_late)] * len(results)
+        if node.bodies:
+            return self._through(node, boxes)
+        self.meet_gradient |= whole.inputs if whole.is_gradient else 0
+
+        def result(aval: Any) -> _Source:
+            pairs = zip(boxes, node.eqn.invars, strict=True)
+            alike = _join(box for box, atom in pairs if _size(atom.aval) == _size(aval))
+            return whole._replace(
+                continues=alike.continues, is_gradient=whole.is_gradient and is_inexact(aval)
+            )
+
+        return [result(var.aval) for var in results]
+
+    def _through(self, node: Node, boxes: list[_Source]) -> list[_Source]:
+        if node.name not in ("scan", "while"):
+            branches = [self.run(body, node.operands_of(body, boxes)) for body in node.bodies]
+            return [_join(outs) for outs in zip(*branches, strict=True)]
+        body = node.bodies[-1]
+        boxes = node.operands_of(body, boxes)
+        if node.name == "scan":
+            first, count = _compat.scan_arity(node.eqn)
+        else:
+            first, count = node.eqn.params["body_nconsts"], len(body.outvars)
+        while True:
+            outs, carry = self.run(body, boxes), boxes[first : first + count]
+            if (merged := [_join(pair) for pair in zip(carry, outs, strict=False)]) == carry:
+                return outs
+            boxes[first : first + count] = merged
+
+
+def _size(aval: Any) -> int:
+    return math.prod(getattr(aval, "shape", ()))
+
+
+def _type(aval: Any) -> tuple[tuple[int, ...], Any]:
+    return getattr(aval, "shape", ()), getattr(aval, "dtype", None)
+
+
+def _is_key(aval: Any) -> bool:
+    shape, dtype = _type(aval)
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or (dtype == np.uint32 and shape[-1:] == (2,))
+
+
+def _argument(path: str) -> str:
+    return "/".join(path.split("/")[: 2 if re.match(r"args/\d", path) else 1])
+
+
+class _Guess:
+    """Each stage gives a role to some of the inputs that have none yet."""
+
+    def __init__(self, step: TracedStep) -> None:
+        self.paths, self.out_paths = step.input_paths, step.results.paths
+        self.avals: list[Any] = [var.aval for var in step.body.invars]
+        self.shapes = [_type(aval)[0] for aval in self.avals]
+        self.flow = _Flow()
+        self.outs = self.flow.run(step.body, [_Source(1 << i, 1 << i) for i in range(len(self.avals))])
+        self.outputs_like = collections.defaultdict(list)
+        for j, atom in enumerate(step.body.outvars):
+            self.outputs_like[_type(atom.aval)].append(j)
+        self.arguments = collections.defaultdict(list)
+        for i, path in enumerate(self.paths):
+            self.arguments[_argument(path)].append(i)
+        self.found: dict[int, Role] = {}
+        self.taken: set[int] = set()  # The outputs that are the new version or the gradient of an input.
+
+    def roles(self) -> Roles:
+        for stage in (self._updated, self._differentiated, self._carried, self._unchanged):
+            self.found.update({i: role for i in self._open() if (role := stage(i))})
+        self.found.update(dict.fromkeys(self._open(), Role.DATA))
+        roles = [self.found[i] for i in range(len(self.avals))]
+        if set(roles) <= {Role.PARAMETER, Role.FIXED} and len(self.paths) == 1 and self.shapes[0]:
+            roles = [Role.PARAMETER if _PARAMETER_NAMES.search(self.paths[0]) else Role.DATA]
+        guess = Roles.given(roles, self.shapes)
+        return Roles.given(
+            [Role.FIXED if self._is_table(i, guess) else role for i, role in enumerate(roles)], self.shapes
+        )
+
+    def _open(self) -> list[int]:
+        return [i for i in range(len(self.avals)) if i not in self.found]
+
+    def _like(self, i: int) -> list[int]:
+        return self.outputs_like[_type(self.avals[i])]
+
+    def _shares_name(self, i: int, j: int) -> bool:
+        """Tells whether an output's path ends as the input's does, as `out/0/w` and `params/w` do."""
+        tail = self.paths[i].removeprefix(_argument(self.paths[i]))
+        return self.paths[i] == self.out_paths[j] or (
+            bool(tail.strip("/0123456789")) and self.out_paths[j].endswith(tail)
+        )
+
+    def _is_named_data(self, i: int) -> bool:
+        return bool(_DATA_NAMES.fullmatch(_argument(self.paths[i])))
+
+    def _updated(self, i: int) -> Role | None:
+        if _is_key(self.avals[i]) or isinstance(self.avals[i], jax.ref.AbstractRef):
+            return Role.FIXED
+        versions = [j for j in self._like(i) if self.outs[j].continues >> i & 1]
+        is_read = self.flow.read >> i & 1
+        if _OPTIMIZER_NAMES.search(self.paths[i]):
+            role = Role.OPTIMIZER
+        elif not versions or self._is_named_data(i):
+            return None
+        elif is_read and any(self.outs[j].is_gradient for j in versions):
+            role = Role.PARAMETER
+        elif not is_read and self.flow.meet_gradient >> i & 1:
+            role = Role.OPTIMIZER
+        else:
+            return None
+        self.taken.update(j for j in versions if self.outs[j].is_gradient or not self.shapes[i])
+        return role
+
+    def _differentiated(self, i: int) -> Role | None:
+        """A step such as `jax.grad(loss)` returns the gradient itself."""
+        if not (self.flow.read >> i & 1 and is_inexact(self.avals[i])) or self._is_named_data(i):
+            return None
+        needs_name = not self.shapes[i] or Role.PARAMETER in self.found.values()
+        for j in self._like(i):
+            if (
+                j not in self.taken
+                and self.outs[j].is_gradient
+                and (not needs_name or self._shares_name(i, j))
+            ):
+                self.taken.add(j)
+                return Role.PARAMETER
+        return None
+
+    def _carried(self, i: int) -> Role | None:
+        """A result that merely has an input's shape may be a prediction, so it takes a second sign."""
+        if not self.shapes[i]:
+            return Role.FIXED
+        if self._is_named_data(i):
+            return None
+        if "batch_stats" in self.paths[i]:
+            return Role.STATE
+        for j in self._like(i):
+            if j in self.taken or not self.outs[j].inputs >> i & 1:
+                continue
+            is_same = self.outs[j] == _Source(1 << i, 1 << i)
+            if is_same and _PARAMETER_NAMES.search(self.paths[i]):
+                return Role.PARAMETER
+            # State comes back in the order in which it went in, and some data must be left to come after it.
+            in_order = i == j and all(k in self.found for k in range(i)) and 0 < i < len(self.avals) - 1
+            if self._shares_name(i, j) or _STATE_NAMES.search(self.paths[i]) or in_order:
+                self.taken.add(j)
+                is_trained = not self.flow.read and _PARAMETER_NAMES.search(self.paths[i])
+                self.found[i] = Role.PARAMETER if is_trained else Role.STATE
+                return self.found[i]
+        return None
+
+    def _unchanged(self, i: int) -> Role | None:
+        """What the step only reads is data, unless it looks like a model: a frozen or a target network."""
+        path, siblings = self.paths[i], self.arguments[_argument(self.paths[i])]
+        if self._is_named_data(i):
+            return None
+        trained = [k for k, role in self.found.items() if role is Role.PARAMETER]
+        shapes = [self.shapes[k] for k in siblings]
+        is_model = bool(_PARAMETER_NAMES.search(path))
+        if not is_model and _DATA_NAMES.search(path):
+            return None
+        is_model |= any(k in trained for k in siblings)
+        is_model |= len(shapes) > 1 and shapes == [self.shapes[k] for k in trained]
+        if not trained and siblings[0] == 0:  # By JAX's custom the parameters come first.
+            later = {shape[0] for shape in self.shapes[len(siblings) :] if shape}
+            is_model |= bool(later) and (len(siblings) > 1 or self.shapes[i][0] not in later)
+        if not is_model:
+            return None
+        is_statistic = path.rpartition("/")[2] in ("mean", "var")
+        return Role.PARAMETER if is_inexact(self.avals[i]) and not is_statistic else Role.STATE
+
+    def _is_table(self, i: int, guess: Roles) -> bool:
+        """A vector of floats that is an argument of its own and has no rows holds such as class weights."""
+        is_alone = len(self.arguments[_argument(self.paths[i])]) == 1 and not self._is_named_data(i)
+        if guess.of[i] is not Role.DATA or i in guess.batched or not is_alone:
+            return False
+        others = [self.shapes[k] for k in guess.positions(Role.DATA)]
+        has_rows = any(len(shape) > 1 and shape[0] == self.shapes[i][0] for shape in others)
+        return len(self.shapes[i]) == 1 and is_inexact(self.avals[i]) and not has_rows
