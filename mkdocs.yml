@@ -8,6 +8,7 @@ nav:
   - reports.md
   - checker.md
   - dumps.md
+  - audit.md
   - functions.md
   - layers.md
   - optax.md

@@ -3,6 +3,7 @@
 import importlib as _importlib
 import types as _types
 
+from stablenum._audit import Audit, Finding, audit
 from stablenum._dump.dump import Dump, DumpError, load_dump
 from stablenum._guard.checked import Status, checked
 from stablenum._guard.guard import Guard, diagnose, guard
@@ -48,9 +49,11 @@ from stablenum._stabilize import stabilize
 __version__ = "0.1.0"
 
 __all__ = [
+    "Audit",
     "BatchStats",
     "Dump",
     "DumpError",
+    "Finding",
     "Guard",
     "HealthState",
     "NonFiniteError",
@@ -59,6 +62,7 @@ __all__ = [
     "SkipNonfiniteState",
     "Status",
     "ZeroNonfiniteState",
+    "audit",
     "batch_norm",
     "checked",
     "diagnose",

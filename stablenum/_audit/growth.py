@@ -1,0 +1,85 @@
+"""What a long run does to the parameters, and an outlier to the data: growth, and dead units."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from stablenum._audit.changes import Change, Family, assigning, listed
+from stablenum._audit.leaves import Leaf, Leaves, layer_name, real
+from stablenum._audit.survey import Survey
+
+# For each: how many are tried if no operation may be singular, and how many if one may.
+_LAYERS, _DEAD_LAYERS, _FACTORS = (3, 12), (1, 4), (1, 3)
+
+
+def families(leaves: Leaves, survey: Survey, drift: float, random: np.random.Generator) -> Iterator[Family]:
+    """Only one layer grows at a time, since growth compounds: 30 times in each of 12 layers is no drift."""
+    thorough = survey.may_be_singular
+    for positions in list(survey.rectified)[::-1][: _DEAD_LAYERS[thorough]]:
+        dead = [leaf for leaf in leaves.parameters if positions >> leaf.position & 1]
+        last = max(dead, key=lambda leaf: survey.order[leaf.position]).path
+        name = (last.rpartition("/")[0] if len(dead) > 1 else last).replace("{", "{{").replace("}", "}}")
+        change = assigning(dead, ..., 0, f"the units after {name} are dead, with {{}} at 0")
+        yield Family("dead units", [change._replace(is_divisible=False)], is_harsh=True)
+    for leaf in leaves.data:
+        if leaf.is_float and not leaf.levels and leaf.magnitude:
+            limits = [
+                abs(limit / end) for limit, end in zip(leaf.limits, leaf.seen, strict=True) if limit * end > 0
+            ]
+            yield from _growing([leaf], ..., leaf.path, min([drift, *limits]), thorough, False)
+    for layer, index in _some(_slices(leaves, survey), _LAYERS[thorough], random):
+        name = (
+            layer_name(layer) if index is ... else f"layer {index} of {listed([leaf.path for leaf in layer])}"
+        )
+        # A weight that a loop applies again and again compounds with itself.
+        is_reused = any(leaf.position in survey.reused for leaf in layer)
+        yield from _growing(layer, index, name, drift, thorough, is_reused)
+
+
+def _slices(leaves: Leaves, survey: Survey) -> list[tuple[list[Leaf], Any]]:
+    """Returns the layers that the step reads, last first. Those of a scanned stack are slices of its leaves."""
+    layers = [layer for layer in leaves.layers(survey.stacked) if layer[0].position in survey.order]
+    layers.sort(key=lambda layer: survey.order[layer[0].position])
+    slices: list[tuple[list[Leaf], Any]] = []
+    for layer in layers:
+        if any(leaf.magnitude for leaf in layer):
+            is_stack = layer[0].position in survey.stacked and len({leaf.shape[:1] for leaf in layer}) == 1
+            slices += [(layer, i) for i in range(layer[0].shape[0])] if is_stack else [(layer, ...)]
+    return slices[::-1]
+
+
+def _some(items: list[Any], most: int, random: np.random.Generator) -> list[Any]:
+    """Takes the layers next to the loss, the first layer, and a sample of those between."""
+    if len(items) <= most:
+        return items
+    ends = most // 3
+    between = np.sort(random.choice(np.arange(ends, len(items) - 1), most - ends - 1, replace=False))
+    return [*items[:ends], *(items[i] for i in between), items[-1]]
+
+
+def _growing(
+    layer: Sequence[Leaf], index: Any, name: str, most: float, thorough: bool, is_harsh: bool
+) -> Iterator[Family]:
+    """A clip can hide at 30 times what shows at 15, so smaller factors are tried for their own sake too."""
+    factors = [factor for k in range(64) if (factor := _round_down(most / 2**k)) >= 1.5][::-1]
+    changes = [_scaled(layer, index, name, factor) for factor in factors]
+    for count in range(len(changes), 0, -1)[: _FACTORS[thorough]]:
+        yield Family("growth", changes[:count], is_harsh)
+
+
+def _round_down(factor: float) -> float:
+    factor *= 1 + 1e-6  # A limit has been rounded to its dtype.
+    return math.floor(factor) if factor >= 3 else math.floor(2 * factor) / 2
+
+
+def _scaled(layer: Sequence[Leaf], index: Any, name: str, factor: float) -> Change:
+    def make(leaf: Leaf) -> np.ndarray:
+        new = leaf.values.copy()
+        new[index] = factor * (new[index] if leaf.is_complex else real(new[index]))
+        return new
+
+    return Change(tuple(layer), lambda _: f"{name} is {factor:g} times as large", make, is_divisible=False)

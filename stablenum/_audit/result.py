@@ -1,0 +1,170 @@
+"""What an audit found, as data, text and HTML."""
+
+from __future__ import annotations
+
+import dataclasses
+import textwrap
+import warnings
+from typing import Any
+
+from stablenum._report import render
+from stablenum._report.report import Origin, Report
+
+FORMAT_VERSION = 1
+_WIDTH = 100
+
+Rows = list[tuple[str, str]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Finding:
+    """One faulty line, with the proof.
+
+    Attributes:
+      origin: where the step fails. None if it did fail but no origin was found, and then `report` says why.
+      inputs: the `(args, kwargs)` on which it fails there.
+      trigger: how they differ from the example, in words.
+      report: the whole report of that failure, as `guard` would give it.
+    """
+
+    __module__ = "stablenum"
+
+    origin: Origin | None
+    inputs: tuple[tuple[Any, ...], dict[str, Any]]
+    trigger: str
+    report: Report
+
+    def __str__(self) -> str:
+        return _text([_block(self)])
+
+    __repr__ = __str__
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Audit:
+    """The result of `audit`. Print it, let a notebook display it, or call `throw` in a test.
+
+    Attributes:
+      findings: one for each faulty line.
+      accepted: the findings that `accept` names. They are not among `findings`.
+      complete: whether the search ran to its end. If not, `notes` says why.
+      runs: how often the step ran.
+      tried: how many changes of each kind were tried.
+      data: the paths of the inputs that were taken for data.
+      parameters: those of the inputs that were taken for parameters. All others stayed as they are.
+      notes: what the search could not do, and why.
+    """
+
+    __module__ = "stablenum"
+
+    findings: tuple[Finding, ...]
+    accepted: tuple[Finding, ...]
+    complete: bool
+    runs: int
+    tried: dict[str, int]
+    data: tuple[str, ...]
+    parameters: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no finding. That is no proof that the step cannot fail."""
+        return not self.findings
+
+    def throw(self) -> None:
+        """Raises an `AssertionError` if there is a finding. With none, it warns if the search was cut short."""
+        __tracebackhide__ = True
+        if not self.ok:
+            raise AssertionError(str(self))
+        if not self.complete:
+            warnings.warn(str(self), stacklevel=2)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the audit as strict JSON data, without the inputs."""
+
+        def entry(finding: Finding) -> dict[str, Any]:
+            # A report's masked faults would take another replay.
+            report = Report(
+                outputs=finding.report.outputs, origins=finding.report.origins[:1], notes=finding.report.notes
+            ).to_dict()
+            origin = next(iter(report["origins"]), None)
+            return {
+                "trigger": finding.trigger,
+                "origin": origin,
+                "outputs": report["outputs"],
+                "notes": report["notes"],
+            }
+
+        return {
+            "format_version": FORMAT_VERSION,
+            "ok": self.ok,
+            "complete": self.complete,
+            "findings": list(map(entry, self.findings)),
+            "accepted": list(map(entry, self.accepted)),
+            "runs": self.runs,
+            "tried": dict(self.tried),
+            **{name: list(getattr(self, name)) for name in ("data", "parameters", "notes")},
+        }
+
+    def __str__(self) -> str:
+        return _text(_blocks(self))
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        colour = "#d9443c" if not self.ok else "#2e9e5b" if self.complete else "#d9a13c"
+        style = f"border-left:4px solid {colour};padding:.4em 1em;max-width:64em"
+        return f'<div style="{style}">{"".join(_html(*block) for block in _blocks(self))}</div>'
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number or 'no'} {noun}{'s' if number > 1 else ''}"
+
+
+def _block(finding: Finding) -> tuple[str, Rows]:
+    origin, report = finding.origin, finding.report
+    rows = [("Trigger", finding.trigger), ("Outputs", render.some_paths(report.outputs))]
+    rows += [("Note", note) for note in report.notes]
+    if origin is None:
+        return "non-finite output of unknown origin", rows
+    line = [("Line", f"{render.place(origin.file, origin.line)}  {origin.source}")] if origin.file else []
+    scope = f" in {origin.scope}" if origin.scope else ""
+    return f"{origin.cause}{scope} ({origin.phase})", [*line, *rows, ("Fix", origin.hint)]
+
+
+def _blocks(audit: Audit) -> list[tuple[str, Rows]]:
+    ending = "" if audit.complete else ", and the search is incomplete"
+    search = [
+        ("Data", render.some_paths(audit.data) or "none"),
+        ("Model", _count(len(audit.parameters), "parameter array")),
+        ("Tried", ", ".join(f"{kind} ({count})" for kind, count in audit.tried.items())),
+        *(("Accepted", str(finding.origin)) for finding in audit.accepted),
+        *(("Note", note) for note in audit.notes),
+    ]
+    headline = f"audit: {_count(len(audit.findings), 'finding')} in {_count(audit.runs, 'run')}{ending}"
+    return [(headline, search), *map(_block, audit.findings)]
+
+
+def _text(blocks: list[tuple[str, Rows]]) -> str:
+    def lines(label: str, value: str) -> list[str]:
+        value = render.printable(value)
+        width = len(value) + 1 if label == "Line" else _WIDTH - 12
+        wrapped = textwrap.wrap(value, width, break_long_words=False, break_on_hyphens=False)
+        return [f"  {'' if i else label:9} {line}" for i, line in enumerate(wrapped)]
+
+    return "\n\n".join(
+        "\n".join([render.printable(title), *(line for row in rows for line in lines(*row))])
+        for title, rows in blocks
+    )
+
+
+def _html(title: str, rows: Rows) -> str:
+    """Colours are inherited, so that it suits light and dark notebooks."""
+    cell = "text-align:left;vertical-align:top;padding:.15em 1em .15em 0;overflow-wrap:anywhere"
+    body = "".join(
+        f'<tr><th style="{cell};opacity:.7">{label}</th><td style="{cell}">{render.escape(value)}</td></tr>'
+        for label, value in rows
+        if value
+    )
+    table = f'<table style="border-collapse:collapse;color:inherit;font:inherit;margin-bottom:.7em">{body}</table>'
+    return f"<strong>{render.escape(title)}</strong>{table}"

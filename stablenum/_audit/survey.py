@@ -1,0 +1,272 @@
+"""Reads a step's jaxpr, with no run, for the operations that may be singular and for its layers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stablenum import _compat
+from stablenum._audit import intervals
+from stablenum._audit.leaves import Leaves
+from stablenum._audit.options import Range
+from stablenum._jaxpr import source
+from stablenum._jaxpr.evaluate import Evaluator
+from stablenum._jaxpr.nodes import Body, Node
+from stablenum._jaxpr.phases import Phases
+from stablenum._primitives import Kind
+from stablenum._report.report import Origin
+from stablenum._stabilize.nudges import Edge, edges
+from stablenum._tree import is_inexact
+
+_MOST_READ = 1 << 16  # Elements of a constant whose range is worth reading.
+
+
+class Span(NamedTuple):
+    """What is known of a value. Each set of inputs is an integer with a bit for each.
+
+    Attributes:
+      inputs: the data and the parameters that it depends on.
+      recent: the parameters that went into it since the last product with a weight.
+      peak_of: the span of which it is the maximum, as a softmax subtracts it.
+      reaches_top: whether an element along that maximum's axis is at the top of `ends`.
+    """
+
+    ends: Range = intervals.ANY
+    inputs: int = 0
+    recent: int = 0
+    is_gradient: bool = False
+    peak_of: Any = None
+    reaches_top: bool = False
+
+
+class Hazard(NamedTuple):
+    """An operation whose operand may reach a point at which it has no value or no slope.
+
+    Attributes:
+      edge: that point. None for the origin of `arctan2`.
+      overflows: whether the point is where its result leaves the dtype.
+    """
+
+    node: Node
+    edge: Edge | None
+    inputs: int
+    overflows: bool = False
+
+
+def _union(sets: Any) -> int:
+    return functools.reduce(operator.or_, sets, 0)
+
+
+def _join(spans: Sequence[Span]) -> Span:
+    return Span(
+        intervals.hull([span.ends for span in spans]),
+        _union(span.inputs for span in spans),
+        _union(span.recent for span in spans),
+        any(span.is_gradient for span in spans),
+    )
+
+
+def is_transposed(node: Node) -> bool:
+    return "transpose" in source.transformations(node)
+
+
+class Survey(Evaluator):
+    """Follows ranges in place of values through all but the backward pass.
+
+    Attributes:
+      hazards: the operations that it could not show to be safe, in program order.
+      may_be_singular: whether there are any, or a factorization, or half precision.
+      order: for each parameter, when it is first read.
+      rectified: for each ReLU, the parameters of the layer before it.
+      stacked: the parameters that a `scan` takes a slice of in each iteration.
+      reused: those that a loop reads whole in each.
+    """
+
+    def __init__(self, body: Body, arrays: Sequence[Any], leaves: Leaves) -> None:
+        super().__init__()
+        self.order: dict[int, int] = {}
+        self.rectified: dict[int, None] = {}
+        self.stacked: set[int] = set()
+        self.reused: set[int] = set()
+        self.parameters = _union(1 << leaf.position for leaf in leaves.parameters)
+        self._suspects: dict[Node, list[Hazard]] = {}
+        self._after_gradient: set[Node] = set()
+        self._is_delicate = self._is_differentiated = False
+
+        def start(i: int) -> Span:
+            if i not in leaves.at:
+                return self.lift(arrays[i])
+            return (
+                Span(leaves.at[i].limits, 1 << i)
+                if leaves.at[i].is_data
+                else Span(inputs=1 << i, recent=1 << i)
+            )
+
+        self.run(body, list(map(start, range(len(arrays)))))
+        suspects = [hazard for found in self._suspects.values() for hazard in found]
+        # A derivative's coefficients run with the forward pass, and are singular where their primal is.
+        phases = Phases(body) if suspects else None
+        self.hazards = [
+            hazard
+            for hazard in suspects
+            if phases and not phases.is_backward(hazard.node) and not source.is_in_safe_function(hazard.node)
+        ]
+        self.may_be_singular = bool(self.hazards) or self._is_delicate
+
+    def follows_gradient(self, origin: Origin) -> bool:
+        """Tells whether a fault was born in the backward pass or in the update."""
+        nodes = (node for node in self._after_gradient if node.name == origin.primitive)
+        return origin.phase == "backward" or any(tuple(source.stack(node)) == origin.stack for node in nodes)
+
+    # The walk.
+
+    def lift(self, value: Any) -> Span:
+        is_key = jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.extended)
+        return Span() if is_key or np.size(value) > _MOST_READ else Span(intervals.of_value(value))
+
+    def at(self, node: Node) -> Any:
+        return contextlib.nullcontext()
+
+    def equation(self, node: Node, boxes: list[Span]) -> list[Span]:
+        names, outer = source.transformations(node), self._is_differentiated
+        if "transpose" in names:
+            return [Span(inputs=_join(boxes).inputs, is_gradient=True)] * len(node.eqn.outvars)
+        self._is_differentiated = outer or "jvp" in names
+        try:
+            if node.name in ("scan", "while"):
+                return self._loop(node, boxes)
+            if not node.bodies:
+                return self._operate(node, boxes)
+            branches = [self.run(body, node.operands_of(body, boxes)) for body in node.bodies]
+            return [outs[0] if len(outs) == 1 else _join(outs) for outs in zip(*branches, strict=True)]
+        finally:
+            self._is_differentiated = outer
+
+    def _loop(self, node: Node, boxes: list[Span]) -> list[Span]:
+        """An end of a carry's range that moves at all is taken to move without limit."""
+        body = node.bodies[-1]
+        boxes = node.operands_of(body, boxes)
+        is_scan = node.name == "scan"
+        first, count = (
+            _compat.scan_arity(node.eqn) if is_scan else (node.eqn.params["body_nconsts"], len(body.outvars))
+        )
+        for i, box in enumerate(boxes):
+            if (
+                box.inputs.bit_count() == 1
+                and box.inputs & self.parameters
+                and not first <= i < first + count
+            ):
+                (self.reused if i < first else self.stacked).add(box.inputs.bit_length() - 1)
+        while True:
+            outs, carry = self.run(body, boxes), boxes[first : first + count]
+            wider = list(map(_widened, carry, outs))
+            if [span[:4] for span in wider] == [span[:4] for span in carry]:
+                return [*wider, *(_join([out]) for out in outs[count:])]
+            boxes[first : first + count] = wider
+
+    def _operate(self, node: Node, boxes: list[Span]) -> list[Span]:
+        whole, results = _join(boxes), node.eqn.outvars
+        if whole.is_gradient and not self._is_differentiated:
+            self._after_gradient.add(node)
+            return [whole._replace(ends=intervals.ANY)] * len(results)
+        whole = whole._replace(ends=intervals.ANY, is_gradient=False)
+        avals = [atom.aval for atom in (*node.eqn.invars, *results)]
+        if not results or not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
+            return [whole] * len(results)
+        operands = [intervals.in_dtype(box.ends, aval.dtype) for box, aval in zip(boxes, avals, strict=False)]
+        if whole.inputs:
+            self._note_layers(node, boxes, operands)
+            self._note_hazards(node, boxes, operands)
+        if node.op.kind is Kind.PRODUCT:
+            whole = whole._replace(recent=_union(b.recent for b in boxes if not b.inputs & ~self.parameters))
+        ends = intervals.in_dtype(intervals.of_result(node, operands), results[0].aval.dtype)
+        first = _as_in_softmax(node, boxes, whole._replace(ends=ends))
+        return [first, *[first if node.op.kind is Kind.MOVE else whole] * (len(results) - 1)]
+
+    def _note_layers(self, node: Node, boxes: list[Span], operands: list[Range]) -> None:
+        for box in boxes:
+            if box.inputs.bit_count() == 1 and box.inputs & self.parameters:
+                self.order.setdefault(box.inputs.bit_length() - 1, len(self.order))
+        if node.op.extremum > 0 and (0, 0) in operands and min(operands)[0] < 0:
+            whole = _join(boxes)
+            # The other uses of a maximum with 0, in a variance or a softplus, are inside a library's function.
+            if whole.recent and whole.inputs & ~self.parameters and _is_relu(node):
+                self.rectified[whole.recent] = None
+
+    def _note_hazards(self, node: Node, boxes: list[Span], operands: list[Range]) -> None:
+        result, op = node.eqn.outvars[0].aval, node.op
+        if not is_inexact(result):
+            return
+        self._is_delicate |= op.kind is Kind.MATRIX or (op.grows and jnp.finfo(result.dtype).maxexp < 32)
+        found = [
+            Hazard(node, edge, boxes[edge.operand].inputs)
+            for edge in edges(node)
+            if self._may_reach(node, edge, operands)
+        ]
+        if op.domain and op.tame and len(boxes) == 2:
+            found.append(Hazard(node, None, _join(boxes).inputs))
+        if (point := _overflow_point(node)) and operands[0][1] > point / 3:  # An optimizer squares it.
+            found.append(Hazard(node, Edge(0, point, -1), boxes[0].inputs, overflows=True))
+        if found := [hazard for hazard in found if hazard.inputs]:
+            is_real = all(jnp.issubdtype(atom.aval.dtype, jnp.floating) for atom in node.eqn.invars)
+            self._suspects[node], self._is_delicate = (
+                found if is_real else [],
+                self._is_delicate or not is_real,
+            )
+
+    def _may_reach(self, node: Node, edge: Edge, operands: list[Range]) -> bool:
+        low, high = operands[edge.operand]
+        if not low <= edge.point <= high:
+            return False
+        crosses = low < edge.point if edge.side > 0 else high > edge.point
+        if node.name == "pow":
+            least, most = operands[1]
+            return least < 1 or (crosses and not (least == most and float(least).is_integer()))
+        return node.op.pole or crosses or self._is_differentiated
+
+
+def _is_relu(node: Node) -> bool:
+    frames = source.stack(node)
+    depth = source.user_depth(frames)
+    library = [
+        frame for frame in frames[0 if depth is None else depth + 1 :] if source.package_of(frame) != "jax"
+    ]
+    in_rule = node.parent is not None and node.parent.name == "jit" and len(node.parent.bodies[0].nodes) == 1
+    return in_rule or not (library or source.is_inside_jax_function(node))
+
+
+def _overflow_point(node: Node) -> float | None:
+    """Returns the operand at which an exponential overflows, and None for any other operation."""
+    size = node.op.log2_size
+    if size is None or node.op.domain or len(node.eqn.invars) != 1 or (slope := size(1e3) / 1e3) < 0.9:
+        return None
+    return jnp.finfo(node.eqn.outvars[0].aval.dtype).maxexp / slope
+
+
+def _widened(old: Span, new: Span) -> Span:
+    low = old.ends[0] if new.ends[0] >= old.ends[0] else 0 if new.ends[0] >= 0 else -math.inf
+    return _join([old, new])._replace(ends=(low, old.ends[1] if new.ends[1] <= old.ends[1] else math.inf))
+
+
+def _as_in_softmax(node: Node, boxes: list[Span], result: Span) -> Span:
+    """Ranges alone do not show that `exp(x - max(x))` is at most 1, and that its sum is at least 1."""
+    op = node.op
+    if op.extremum > 0 and op.flow == "reduce":
+        return result._replace(peak_of=boxes[0])
+    if op.kind in (Kind.IDENTITY, Kind.MOVE, Kind.CHOICE):
+        return result._replace(peak_of=next((box.peak_of for box in boxes if box.peak_of is not None), None))
+    if node.name == "sub" and boxes[1].peak_of is boxes[0]:
+        return result._replace(ends=(-math.inf, 0), reaches_top=True)
+    if boxes and boxes[0].reaches_top and node.name == "exp":
+        return result._replace(reaches_top=True)
+    if boxes and boxes[0].reaches_top and op.sums and op.flow == "reduce" and boxes[0].ends[0] >= 0:
+        return result._replace(ends=(boxes[0].ends[1], math.inf))
+    return result

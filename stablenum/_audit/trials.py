@@ -1,0 +1,159 @@
+"""Runs the user's own step on changed copies of the example."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental.layout import Format
+
+from stablenum._audit.changes import Values
+from stablenum._audit.options import Options
+from stablenum._guard import donation, foreign_errors
+from stablenum._guard.plan import Plan
+from stablenum._guard.runner import Call, Runner, StepRaised
+from stablenum._guard.settings import Settings
+from stablenum._replay import host_kernels
+from stablenum._replay.clock import Clock, OutOfTime
+from stablenum._replay.replay import ReplayInputs
+from stablenum._replay.search import Failure
+from stablenum._report.report import Report
+from stablenum._step.flatten import Inputs
+from stablenum._step.step import FlatCall, Step, Untraceable
+
+_weakly_typed = jax.jit(host_kernels.as_array, static_argnums=0)
+
+
+class Failed(NamedTuple):
+    """A run with an output that is not finite."""
+
+    arrays: list[Any]
+    failure: Failure
+    tapes: Any
+
+
+class Trials:
+    """The runs of one audit. None donates an array of the user's or changes an NNX object.
+
+    Attributes:
+      runs: how many there have been.
+      refused: how many of them the step ended with an error of its own.
+      invalid: how many inputs `valid` rejected.
+    """
+
+    def __init__(self, step: Step, args: tuple[Any, ...], options: Options) -> None:
+        self._deadline = time.monotonic() + options.budget
+        self._step, self._valid, self._flat = step, options.valid, step.flatten(step.bind(args, {}))
+        self.example = self._flat.arrays
+        self.plan = _plan(step, self._flat)
+        # With the step named as its executable, the runner compiles no other one to recycle buffers.
+        self._runner = Runner(step, Settings(step.policy), step.fn)
+        self.runs = self.refused = self.invalid = 0
+        if not self._is_valid(self.example):
+            raise ValueError(
+                "`valid` rejects the example itself. It must return True for inputs that can occur."
+            )
+
+    def seconds_left(self) -> float | None:
+        """Returns None if there is no limit. Raises `OutOfTime` if there are none."""
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise OutOfTime
+        return left if left < 1e9 else None
+
+    def arrays(self, values: Values) -> list[Any]:
+        """Returns the example with `values` in it, placed and typed so that nothing is compiled again."""
+        return [self._like(i, values[i]) if i in values else x for i, x in enumerate(self.example)]
+
+    def _like(self, position: int, new: np.ndarray) -> Any:
+        old = self.example[position]
+        if not isinstance(old, jax.Array):
+            return new if isinstance(old, np.ndarray) else type(old)(new)
+        place = old.format if isinstance(self.plan.step.placement.inputs[position], Format) else old.sharding
+        array = jax.device_put(new, place if old.committed else None)
+        return _weakly_typed(True, array) if old.weak_type else array
+
+    def inputs(self, arrays: list[Any]) -> Inputs:
+        """Returns `(args, kwargs)`. The step may donate them, so they share no buffer that it donates."""
+        donated = self.plan.step.placement.donated
+        own = donation.with_copies(arrays, donated, self.plan.step.placement.inputs) if donated else arrays
+        return self._step.inputs(self._flat._replace(arrays=own))
+
+    def _is_valid(self, arrays: list[Any]) -> bool:
+        return self._valid is None or bool(
+            self._valid(*self._step.inputs(self._flat._replace(arrays=arrays))[0])
+        )
+
+    def run_example(self) -> Failed | None:
+        """An error that the step raises on the example is the user's to see."""
+        try:
+            return self._run(self.example)
+        except StepRaised as raised:
+            error = raised.error
+        raise error
+
+    def run(self, values: Values) -> Failed | None:
+        """Returns None unless the step fails. Inputs that its own checks refuse are no finding."""
+        self.seconds_left()
+        if not self._is_valid(arrays := self.arrays(values)):
+            self.invalid += 1
+            return None
+        try:
+            return self._run(arrays)
+        except StepRaised as raised:
+            if not (
+                raised.call.assertions or foreign_errors.may_be_from_callback(self.plan.step, raised.error)
+            ):
+                raise raised.error from None
+            self.refused += 1
+            return None
+
+    def _run(self, arrays: list[Any]) -> Failed | None:
+        self.runs += 1
+        call = Call(self._flat._replace(arrays=arrays), self.plan)
+        try:
+            call = self._runner.run_again(call)
+        except Exception as error:
+            raise StepRaised(Call(call.flat), error) from None
+        if not (bad := self._runner.failed_checks(call)):
+            if error := foreign_errors.failed_assertion(call.assertions):
+                raise StepRaised(call, error)
+            return None
+        pattern: Callable[..., Any] = self.plan.explainer.kernels.get(
+            host_kernels.pattern, None, None, agreed=True
+        )
+        patterns = {
+            check: int(pattern(x)) for check, x in zip(call.checks, call.outputs, strict=True) if check in bad
+        }
+        return Failed(arrays, Failure(bad, patterns), call.seen.tapes if call.seen else None)
+
+    def explain(self, failed: Failed) -> Report:
+        """The report is `ok` if every infinity turns out to be meant."""
+        left = max(self._deadline - time.monotonic(), 0)
+        timer = Clock("the origin of a finding", left if left < 1e9 else None)
+        report, intended = self.plan.explainer.explain(
+            ReplayInputs(failed.arrays, failed.tapes), failed.failure, False, timer
+        )
+        self.plan.intend(intended)
+        return report
+
+
+def _plan(step: Step, flat: FlatCall) -> Plan:
+    if any(isinstance(x, jax.Array) and not x.is_fully_addressable for x in flat.arrays):
+        raise ValueError("`audit` changes the example on one host. Run it in one process, on a smaller mesh.")
+    try:
+        if not flat.layout.is_hashable():
+            raise Untraceable("an argument that is no array and not hashable")
+        plan = Plan(step.trace(flat.layout, flat.arrays), step.watch(flat.layout))
+    except Untraceable as obstacle:
+        raise TypeError(
+            f"`audit` cannot trace the step. The obstacle is {obstacle}. Check that the step runs on these "
+            "arguments, and pass the function that `jax.jit` takes or returns."
+        ) from obstacle.__cause__
+    if plan.step.changes_a_ref:
+        raise TypeError(
+            "The step takes a `jax.Ref`, which each run of `audit` could change. Pass arrays instead."
+        )
+    return plan
