@@ -9,30 +9,26 @@ import numpy as np
 
 from stablenum._audit.changes import Change, Family, assigning
 from stablenum._audit.leaves import Leaf, Leaves, real
+from stablenum._audit.survey import Survey
 from stablenum._report.render import number
 
-_ALL = slice(None)
 _MOST_PAIRS = 6
 
 
-def families(leaves: Leaves, random: np.random.Generator, thorough: bool) -> Iterator[Family]:
-    """Yields changes to one leaf, then to several.
-
-    Args:
-      thorough: whether some operation may be singular. If none is, equal values cannot hurt.
-    """
+def families(leaves: Leaves, survey: Survey, random: np.random.Generator) -> Iterator[Family]:
+    """Yields changes to one leaf, then to several. Equal values can hurt only where an operation is singular."""
     rows = _pick_rows(leaves.batch, random) if leaves.batch else (0, 0)
-    kinds = [_certain, _zeros, _extremes, *([_equal_values] if thorough else [])]
-    for kind, leaf in itertools.product(kinds, leaves.data):
-        if leaf.shape:
-            yield from kind(leaf, *(rows if leaf in leaves.batch else _pick_rows([leaf], random)))
+    at_risk = [leaf for leaf in leaves.data if survey.is_at_risk(leaf.position)]
     for leaf in leaves.data:
         if not leaf.shape:
             yield from (Family("extreme values", [_all(leaf, end)]) for end in (0, *_ends(leaf)))
-    if thorough:
-        yield from _equal_leaves(leaves.data, rows[0])
-    if len(leaves.batch) > 1:
-        yield from _whole_rows(leaves.batch, *rows, thorough)
+            continue
+        own_rows = rows if leaf in leaves.batch else _pick_rows([leaf], random)
+        for kind in (_certain, _zeros, _extremes, *([_equal_values] if leaf in at_risk else [])):
+            yield from kind(leaf, *own_rows)
+    yield from _equal_leaves(at_risk, rows[0])
+    if leaves.batch:
+        yield from _whole_rows(leaves.batch, *rows, bool(at_risk))
 
 
 def _pick_rows(batch: Sequence[Leaf], random: np.random.Generator) -> tuple[int, int]:
@@ -96,10 +92,11 @@ def _ends(leaf: Leaf) -> list[float]:
     """Returns the ends of a leaf's range that are more than a guess at how far it may grow."""
     if leaf.bounds:
         return [end for end, given in zip(leaf.limits, leaf.bounds, strict=True) if np.isfinite(given)]
-    return [end for end in leaf.limits if abs(end) == 1]
+    # Signed data may be small by chance. If it comes near 1, it is likely a cosine or an action.
+    return [end for end in leaf.limits if abs(end) == 1 and (leaf.seen[0] >= 0 or leaf.magnitude > 0.5)]
 
 
-def _extremes(leaf: Leaf, row: int, other: int) -> Iterator[Family]:
+def _extremes(leaf: Leaf, row: int, _: int) -> Iterator[Family]:
     if leaf.is_distribution:
         return
     if leaf.levels:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +19,14 @@ class Change(NamedTuple):
       words: says it, given the names of the leaves that it is done to.
       make: returns a leaf's new values. It is called late, so that few copies are alive at once.
       is_divisible: whether it still makes sense for some of its leaves alone.
+      factor: for growth, by how much.
     """
 
     leaves: tuple[Leaf, ...]
     words: Callable[[str], str]
     make: Callable[[Leaf], np.ndarray]
     is_divisible: bool = True
+    factor: float = 0
 
     def values(self) -> Values:
         """Returns the new values, less those that a leaf cannot take or has already."""
@@ -65,9 +67,3 @@ def assigning(leaves: Leaf | Sequence[Leaf], index: Any, value: Any, words: str)
         return new
 
     return Change((leaves,) if isinstance(leaves, Leaf) else tuple(leaves), words.format, make)
-
-
-def parts(change: Change) -> Iterator[int]:
-    """Yields the positions that a change could do without, largest leaf first."""
-    if change.is_divisible:
-        yield from (leaf.position for leaf in sorted(change.leaves, key=lambda leaf: -leaf.values.size))

@@ -122,11 +122,7 @@ def _step(point: Point, moved: Sequence[Leaf], measure: Callable[[Values], Point
     def taken(times: float) -> Point | None:
         length = times * point.distance / steepness
         values = {leaf.position: leaf.nearest(x - length * slopes[leaf]) for leaf, x in here.items()}
-        return (
-            measure(values)
-            if all(leaf.admits(values[leaf.position], in_order=True) for leaf in moved)
-            else None
-        )
+        return measure(values) if all(leaf.admits(values[leaf.position]) for leaf in moved) else None
 
     def is_better(new: Point | None, old: Point) -> bool:
         return new is not None and (new.hits, -new.distance) > (old.hits, -old.distance)

@@ -8,36 +8,37 @@ from typing import Any
 
 import numpy as np
 
-from stablenum._audit.changes import Change, Family, assigning, listed
+from stablenum._audit.changes import Change, Family, assigning
 from stablenum._audit.leaves import Leaf, Leaves, layer_name, real
 from stablenum._audit.survey import Survey
 
-# For each: how many are tried if no operation may be singular, and how many if one may.
-_LAYERS, _DEAD_LAYERS, _FACTORS = (3, 12), (1, 4), (1, 3)
+# How many are tried, if no operation may be singular and if one may.
+_LAYERS, _DEAD_LAYERS = (3, 12), (1, 4)
+_LAYERS_WITH_SMALLER_FACTORS = 4
 
 
 def families(leaves: Leaves, survey: Survey, drift: float, random: np.random.Generator) -> Iterator[Family]:
     """Only one layer grows at a time, since growth compounds: 30 times in each of 12 layers is no drift."""
-    thorough = survey.may_be_singular
+    thorough = bool(survey.at_risk & survey.parameters)
     for positions in list(survey.rectified)[::-1][: _DEAD_LAYERS[thorough]]:
         dead = [leaf for leaf in leaves.parameters if positions >> leaf.position & 1]
-        last = max(dead, key=lambda leaf: survey.order[leaf.position]).path
-        name = (last.rpartition("/")[0] if len(dead) > 1 else last).replace("{", "{{").replace("}", "}}")
-        change = assigning(dead, ..., 0, f"the units after {name} are dead, with {{}} at 0")
+        change = assigning(dead, ..., 0, "the units of a layer are dead, with {} at 0")
         yield Family("dead units", [change._replace(is_divisible=False)], is_harsh=True)
     for leaf in leaves.data:
         if leaf.is_float and not leaf.levels and leaf.magnitude:
-            limits = [
-                abs(limit / end) for limit, end in zip(leaf.limits, leaf.seen, strict=True) if limit * end > 0
-            ]
-            yield from _growing([leaf], ..., leaf.path, min([drift, *limits]), thorough, False)
-    for layer, index in _some(_slices(leaves, survey), _LAYERS[thorough], random):
-        name = (
-            layer_name(layer) if index is ... else f"layer {index} of {listed([leaf.path for leaf in layer])}"
-        )
+            room = [limit / end for limit, end in zip(leaf.limits, leaf.seen, strict=True) if limit * end > 0]
+            most = min([drift, *room])
+            yield from _growing([leaf], ..., leaf.path, most, survey.is_at_risk(leaf.position), False)
+    slices = _slices(leaves, survey)
+    if thorough:  # The first layers may feed nothing that is at risk, or the last ones.
+        slices.sort(key=lambda pair: not survey.is_at_risk(pair[0][0].position))
+    for rank, (layer, index) in enumerate(_some(slices, _LAYERS[thorough], random)):
+        name = layer_name(layer) if index is ... else f"layer {index} of {layer_name(layer)}"
         # A weight that a loop applies again and again compounds with itself.
         is_reused = any(leaf.position in survey.reused for leaf in layer)
-        yield from _growing(layer, index, name, drift, thorough, is_reused)
+        yield from _growing(
+            layer, index, name, drift, thorough and rank < _LAYERS_WITH_SMALLER_FACTORS, is_reused
+        )
 
 
 def _slices(leaves: Leaves, survey: Survey) -> list[tuple[list[Leaf], Any]]:
@@ -67,7 +68,7 @@ def _growing(
     """A clip can hide at 30 times what shows at 15, so smaller factors are tried for their own sake too."""
     factors = [factor for k in range(64) if (factor := _round_down(most / 2**k)) >= 1.5][::-1]
     changes = [_scaled(layer, index, name, factor) for factor in factors]
-    for count in range(len(changes), 0, -1)[: _FACTORS[thorough]]:
+    for count in range(len(changes), 0, -1)[: 3 if thorough else 1]:
         yield Family("growth", changes[:count], is_harsh)
 
 
@@ -82,4 +83,4 @@ def _scaled(layer: Sequence[Leaf], index: Any, name: str, factor: float) -> Chan
         new[index] = factor * (new[index] if leaf.is_complex else real(new[index]))
         return new
 
-    return Change(tuple(layer), lambda _: f"{name} is {factor:g} times as large", make, is_divisible=False)
+    return Change(tuple(layer), lambda _: f"{name} is {factor:g} times as large", make, False, factor)

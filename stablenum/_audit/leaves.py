@@ -6,7 +6,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -152,15 +152,14 @@ class Leaf:
             orders = []
         return rules + [rule for rule in orders if self._has(rule)]
 
-    def admits(self, new: np.ndarray, in_order: bool = False) -> bool:
-        """Tells whether the leaf can take these values. With `in_order`, columns must keep their order."""
+    def admits(self, new: np.ndarray) -> bool:
+        """Tells whether the leaf can take these values."""
         numbers = self._numbers(new)
         if not self.limits[0] <= float(numbers.min()) <= float(numbers.max()) <= self.limits[1]:
             return False
         if self.levels and not np.isin(numbers, self.levels).all():
             return False
-        shapes = _sums_to_one, _has_unit_length, _is_symmetric
-        return all(rule(numbers) for rule in self._rules if in_order or rule in shapes)
+        return all(rule(numbers) for rule in self._rules)
 
     def nearest(self, wanted: np.ndarray) -> np.ndarray:
         """Returns values of the leaf's dtype, near `wanted` and within its limits."""
@@ -231,6 +230,28 @@ class Leaves:
             self.notes.append(f"{leaf.path} is not finite in the example, so it was left as it is.")
         else:
             self.at[leaf.position] = leaf
+
+    @functools.cached_property
+    def _ordered(self) -> list[tuple[Leaf, Leaf]]:
+        """The pairs of data in which the first is never above the second, as a start and an end."""
+        plain = [
+            x
+            for x in self.data
+            if x.values.size > _FEWEST_TO_TELL and not (x.levels or x.is_complex or x.bounds)
+        ]
+        return [
+            (a, b)
+            for a, b in itertools.permutations(plain, 2)
+            # With ranges that do not overlap, the order says nothing.
+            if a.shape == b.shape
+            and a.seen[1] > b.seen[0]
+            and (a.values <= b.values).all()
+            and (a.values < b.values).any()
+        ]
+
+    def keep_their_order(self, values: Mapping[int, np.ndarray]) -> bool:
+        pairs = ([values.get(leaf.position, leaf.values) for leaf in pair] for pair in self._ordered)
+        return all((a <= b).all() for a, b in pairs)
 
     def layers(self, stacked: set[int]) -> list[list[Leaf]]:
         """Groups a weight with its bias. Two weights are never one layer, as their growth would compound."""

@@ -6,26 +6,25 @@ import collections
 import hashlib
 import itertools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from stablenum._audit import batches, descent, distance, growth
-from stablenum._audit.changes import Change, Family, parts
+from stablenum._audit import batches, descent, distance, growth, verdicts
+from stablenum._audit.changes import Change, Family, Values
 from stablenum._audit.leaves import Leaves
 from stablenum._audit.options import Options
 from stablenum._audit.result import Audit, Finding
 from stablenum._audit.survey import Hazard, Survey
 from stablenum._audit.trials import Failed, Trials
-from stablenum._jaxpr import source
+from stablenum._audit.verdicts import Line, Proof, line_of
 from stablenum._replay.clock import Clock, OutOfTime
 from stablenum._replay.search import undisturbed
 from stablenum._report import render
-from stablenum._report.report import Origin, Report
 from stablenum._step.step import summary
 
-Line = tuple[str | None, int | None]
+Mark = tuple[int, bytes]  # A position, and the digest of its new values.
 _MOST_GROUPS = 16
 _SIDE_EFFECTS = "The step has side effects or calls back into Python, and each run repeats that"
 
@@ -37,10 +36,10 @@ class Search:
         self._trials, self._options = trials, options
         self._random = np.random.default_rng(options.seed)
         self._clock = Clock("faults that training can reach")
-        self._found: dict[Line, Finding] = {}
-        self._grown: set[Line] = set()  # The lines that were found by growth alone.
-        self._explained: set[str] = set()
-        self._failed_alone: set[tuple[int, bytes]] = set()
+        self._found: dict[Line, Proof] = {}
+        self._outside: dict[Line, Proof] = {}  # The failures that do not count, as the data left its domain.
+        self._passed: set[frozenset[Mark]] = set()
+        self._failed: dict[Change, frozenset[Mark]] = {}
         self._tried: collections.Counter[str] = collections.Counter()
         self._notes: list[str] = []
 
@@ -64,7 +63,7 @@ class Search:
         trials, leaves = self._trials, self._leaves
         self._clock.stage = "running the example"
         if (failed := trials.run_example()) and not (report := trials.explain(failed)).ok:
-            self._keep(failed, report, "none: the example itself fails")
+            self._keep(Proof(failed, report, "none: the example itself fails"))
             self._notes.append(
                 "Nothing was searched, as the example fails. Mend that, or pass a healthy one."
             )
@@ -76,11 +75,10 @@ class Search:
             return False
         self._survey = survey = Survey(trials.plan.step.body, trials.example, leaves)
         families = [
-            *batches.families(leaves, self._random, survey.may_be_singular),
+            *batches.families(leaves, survey, self._random),
             *growth.families(leaves, survey, self._options.drift, self._random),
         ]
-        # A line's first failure is its finding, so what is likeliest to happen comes first.
-        for family in sorted(families, key=lambda family: (family.kind == "growth", family.is_harsh)):
+        for family in sorted(families, key=lambda family: (bool(family.changes[0].factor), family.is_harsh)):
             self._clock.stage = f"trying {family.kind}"
             self._try(family)
         self._approach_hazards()
@@ -90,63 +88,51 @@ class Search:
     # Changes from the catalogue.
 
     def _run(self, change: Change, kind: str) -> tuple[Change, Failed] | None:
-        if not (values := change.values()):
+        """Returns None unless the step fails. Then the change that it returns has only the leaves that differ."""
+        if not (values := change.values()) or (marks := _marks(values)) in self._passed:
             return None
-        # A change that holds one which has failed alone would only cost another replay.
-        marks = {(i, _digest(x)) for i, x in values.items()}
-        if marks & self._failed_alone:
+        # A change that holds one which has failed would only cost another replay.
+        if any(known <= marks for known in self._failed.values()) or not self._leaves.keep_their_order(
+            values
+        ):
             return None
-        self._tried[kind] += 1
-        if (failed := self._trials.run(values)) is None:
+        before = self._trials.runs
+        failed = self._trials.run(values)
+        self._tried += collections.Counter({kind: self._trials.runs - before})
+        if failed is None:
+            self._passed.add(marks)
             return None
+        self._failed[change] = marks
         return change.only(values), failed
 
     def _try(self, family: Family) -> None:
-        """Tries a family's last change. If the step fails, the least change that fails is the finding."""
+        """Tries a family's last change. If the step fails, the least change that fails is explained."""
         *milder, last = family.changes
-        if family.kind == "growth" and any(str(change) in self._explained for change in family.changes):
-            return
-        if (worst := self._run(last, family.kind)) is None:
+        if any(change in self._failed for change in milder) or not (worst := self._run(last, family.kind)):
             return
         failures = itertools.chain(
             filter(None, (self._run(change, family.kind) for change in milder)), [worst]
         )
-        fallback = None
-        for change, failed in failures:
-            change, failed = self._fewest_leaves(change, failed, family.kind)
-            report = self._trials.explain(failed)
-            self._explained.add(str(change))
-            if len(values := change.values()) == 1:
-                self._failed_alone.update((i, _digest(x)) for i, x in values.items())
-            if report.ok or self._is_out_of_domain(family, change, report.origin):
+        for failure in failures:
+            change, failed = self._with_fewest_leaves(*failure, family.kind)
+            if (report := self._trials.explain(failed)).ok:
+                continue
+            proof = Proof(failed, report, str(change), verdicts.effort(family, change, change.values()))
+            if verdicts.leaves_its_domain(report.origin, change, self._survey):
+                self._outside.setdefault(proof.line, proof)
                 return
-            if not self._is_large_gradient(report.origin):
-                self._keep(failed, report, str(change), family.kind == "growth")
+            is_large_gradient = verdicts.is_large_gradient(report.origin, self._survey)
+            if not (is_large_gradient and family.is_harsh):
+                self._keep(proof)
+            # More growth may break the line that made the gradient so large.
+            if not (is_large_gradient and change.factor):
                 return
-            # More of the same may break the line that made the gradient so large.
-            fallback = fallback or (None if family.is_harsh else (failed, report, str(change)))
-        if fallback:
-            self._keep(*fallback, family.kind == "growth")
 
-    def _fewest_leaves(self, change: Change, failed: Failed, kind: str) -> tuple[Change, Failed]:
-        for position in parts(change):
-            rest = change.only(leaf.position for leaf in change.leaves if leaf.position != position)
+    def _with_fewest_leaves(self, change: Change, failed: Failed, kind: str) -> tuple[Change, Failed]:
+        for spared in change.leaves if change.is_divisible else ():
+            rest = change.only(leaf.position for leaf in change.leaves if leaf is not spared)
             change, failed = self._run(rest, kind) or (change, failed)
         return change, failed
-
-    def _is_large_gradient(self, origin: Origin | None) -> bool:
-        return origin is not None and "overflow" in origin.cause and self._survey.follows_gradient(origin)
-
-    def _is_out_of_domain(self, family: Family, change: Change, origin: Origin | None) -> bool:
-        """Data that grows out of the domain of a function of data alone, as of `log1p`, has left its own."""
-        if family.kind != "growth" or origin is None or not change.leaves[0].is_data:
-            return False
-        return any(
-            not (hazard.overflows or hazard.inputs & self._survey.parameters)
-            and hazard.node.name == origin.primitive
-            and _line(hazard) == (origin.file, origin.line)
-            for hazard in self._survey.hazards
-        )
 
     # The way to each singular point that the catalogue has not reached.
 
@@ -154,7 +140,7 @@ class Search:
         by_line: dict[Any, list[Hazard]] = collections.defaultdict(list)
         looped = set()
         for hazard in self._survey.hazards:
-            if (line := _line(hazard)) in self._found:
+            if (line := line_of(hazard)) in self._found:
                 continue
             if descent.movable(hazard, self._leaves, self._survey):
                 by_line[line, hazard.node.name, hazard.edge].append(hazard)
@@ -175,7 +161,7 @@ class Search:
             return
         self._clock.stage = "approaching singular points"
         for number, (hazard, *_) in enumerate(groups):
-            if _line(hazard) not in self._found:
+            if line_of(hazard) not in self._found:
                 self._tried["singular points"] += 1
                 self._approach(way, number, hazard)
 
@@ -183,17 +169,19 @@ class Search:
         """Only a failure at the hazard itself counts. Any other may be of the search's own making."""
         dismissed: list[Any] = []
         for moved, values in way.candidates(number, self._random):
-            if moved in dismissed or (failed := self._trials.run(values)) is None:
+            if moved in dismissed or not self._leaves.keep_their_order(values):
+                continue
+            if (failed := self._trials.run(values)) is None:
                 continue
             report = self._trials.explain(failed)
             origin = report.origin
             if (
                 origin
-                and (origin.file, origin.line) == _line(hazard)
-                and hazard.overflows == ("overflow" in origin.cause)
+                and (origin.file, origin.line) == line_of(hazard)
+                and hazard.overflows == verdicts.is_overflow(origin)
                 and (origin.phase == "backward" or not descent.collapses(moved, values, self._options.drift))
             ):
-                self._keep(failed, report, descent.words(moved, values, hazard))
+                self._keep(Proof(failed, report, descent.words(moved, values, hazard)))
                 return
             dismissed.append(moved)
 
@@ -204,25 +192,29 @@ class Search:
 
     # The result.
 
-    def _keep(self, failed: Failed, report: Report, trigger: str, has_grown: bool = False) -> None:
-        line = (report.origin.file, report.origin.line) if report.origin else (None, None)
-        if line not in self._found:
-            self._found[line] = Finding(report.origin, self._trials.inputs(failed.arrays), trigger, report)
-            self._grown |= {line} if has_grown else set()
-
-    def _findings(self) -> Iterable[Finding]:
-        """Growth that breaks a line of the model breaks the update too, which is no second fault."""
-        echoes = {line for line in self._grown if self._is_large_gradient(self._found[line].origin)}
-        echoes = echoes if self._grown - echoes else set()
-        return (finding for line, finding in self._found.items() if line not in echoes)
+    def _keep(self, proof: Proof) -> None:
+        self._found[proof.line] = min(
+            self._found.get(proof.line, proof), proof, key=lambda known: known.effort
+        )
 
     def _result(self, is_complete: bool) -> Audit:
         trials, options, notes = self._trials, self._options, [*self._leaves.notes, *self._notes]
-        findings, accepted, used = [], [], set()
-        for finding in self._findings():
-            patterns = options.accepting(finding.origin) if finding.origin else []
+        proofs = list(self._found.values())
+        findings: list[Finding] = []
+        accepted: list[Finding] = []
+        used = set()
+        for proof in verdicts.without_echoes(proofs, self._survey) if len(proofs) > 1 else proofs:
+            origin = proof.report.origin
+            patterns = options.accepting(origin) if origin else []
+            finding = Finding(origin, trials.inputs(proof.failed.arrays), proof.trigger, proof.report)
             (accepted if patterns else findings).append(finding)
             used.update(patterns)
+        notes += [
+            f"If {proof.trigger}, there is a {proof.report.origin}. That is no finding, as the data is taken to "
+            "stay in the domain of its own functions. Give it `bounds` if it does not."
+            for line, proof in self._outside.items()
+            if line not in self._found
+        ]
         if is_complete and (unused := [pattern for pattern in options.accept if pattern not in used]):
             notes.append(
                 f"No finding matches {', '.join(unused)} in `accept`. The line may be mended, or have moved."
@@ -247,11 +239,7 @@ class Search:
         )
 
 
-def _digest(x: np.ndarray) -> bytes:
-    return hashlib.sha1(x.tobytes(), usedforsecurity=False).digest()
-
-
-def _line(hazard: Hazard) -> Line:
-    frames = source.stack(hazard.node)
-    depth = source.user_depth(frames)
-    return (None, None) if depth is None else (frames[depth].file, frames[depth].line)
+def _marks(values: Values) -> frozenset[Mark]:
+    return frozenset(
+        (i, hashlib.sha1(x.tobytes(), usedforsecurity=False).digest()) for i, x in values.items()
+    )

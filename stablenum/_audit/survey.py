@@ -83,7 +83,7 @@ class Survey(Evaluator):
 
     Attributes:
       hazards: the operations that it could not show to be safe, in program order.
-      may_be_singular: whether there are any, or a factorization, or half precision.
+      at_risk: the inputs that reach one, or a factorization, a long product, float16 or foreign code.
       order: for each parameter, when it is first read.
       rectified: for each ReLU, the parameters of the layer before it.
       stacked: the parameters that a `scan` takes a slice of in each iteration.
@@ -99,7 +99,7 @@ class Survey(Evaluator):
         self.parameters = _union(1 << leaf.position for leaf in leaves.parameters)
         self._suspects: dict[Node, list[Hazard]] = {}
         self._after_gradient: set[Node] = set()
-        self._is_delicate = self._is_differentiated = False
+        self.at_risk, self._is_differentiated = 0, False
 
         def start(i: int) -> Span:
             if i not in leaves.at:
@@ -119,7 +119,10 @@ class Survey(Evaluator):
             for hazard in suspects
             if phases and not phases.is_backward(hazard.node) and not source.is_in_safe_function(hazard.node)
         ]
-        self.may_be_singular = bool(self.hazards) or self._is_delicate
+        self.at_risk |= _union(hazard.inputs for hazard in self.hazards)
+
+    def is_at_risk(self, position: int) -> bool:
+        return bool(self.at_risk >> position & 1)
 
     def follows_gradient(self, origin: Origin) -> bool:
         """Tells whether a fault was born in the backward pass or in the update."""
@@ -205,7 +208,12 @@ class Survey(Evaluator):
         result, op = node.eqn.outvars[0].aval, node.op
         if not is_inexact(result):
             return
-        self._is_delicate |= op.kind is Kind.MATRIX or (op.grows and jnp.finfo(result.dtype).maxexp < 32)
+        is_real = all(jnp.issubdtype(atom.aval.dtype, jnp.floating) for atom in node.eqn.invars)
+        overflows_soon = op.grows and (op.underflows or jnp.finfo(result.dtype).maxexp < 32)
+        if op.kind in (Kind.MATRIX, Kind.OPAQUE) or overflows_soon or (op.domain and not is_real):
+            self.at_risk |= _join(boxes).inputs
+        if not is_real:
+            return
         found = [
             Hazard(node, edge, boxes[edge.operand].inputs)
             for edge in edges(node)
@@ -215,12 +223,7 @@ class Survey(Evaluator):
             found.append(Hazard(node, None, _join(boxes).inputs))
         if (point := _overflow_point(node)) and operands[0][1] > point / 3:  # An optimizer squares it.
             found.append(Hazard(node, Edge(0, point, -1), boxes[0].inputs, overflows=True))
-        if found := [hazard for hazard in found if hazard.inputs]:
-            is_real = all(jnp.issubdtype(atom.aval.dtype, jnp.floating) for atom in node.eqn.invars)
-            self._suspects[node], self._is_delicate = (
-                found if is_real else [],
-                self._is_delicate or not is_real,
-            )
+        self._suspects[node] = [hazard for hazard in found if hazard.inputs]
 
     def _may_reach(self, node: Node, edge: Edge, operands: list[Range]) -> bool:
         low, high = operands[edge.operand]

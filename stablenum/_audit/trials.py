@@ -16,7 +16,7 @@ from stablenum._guard import donation, foreign_errors
 from stablenum._guard.plan import Plan
 from stablenum._guard.runner import Call, Runner, StepRaised
 from stablenum._guard.settings import Settings
-from stablenum._replay import host_kernels
+from stablenum._replay import clock, host_kernels
 from stablenum._replay.clock import Clock, OutOfTime
 from stablenum._replay.replay import ReplayInputs
 from stablenum._replay.search import Failure
@@ -112,6 +112,7 @@ class Trials:
 
     def _run(self, arrays: list[Any]) -> Failed | None:
         self.runs += 1
+        clock.tick(from_host=True)
         call = Call(self._flat._replace(arrays=arrays), self.plan)
         try:
             call = self._runner.run_again(call)

@@ -1,0 +1,84 @@
+"""Which failures count as findings, and which of several on one line is shown."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from stablenum._audit.changes import Change, Family, Values
+from stablenum._audit.survey import Hazard, Survey
+from stablenum._audit.trials import Failed
+from stablenum._jaxpr import source
+from stablenum._report.report import Origin, Report
+
+Line = tuple[str | None, int | None]
+
+_ROUNDING = 1e-5  # Of the square of the data, as a variance is.
+
+
+class Proof(NamedTuple):
+    """A failure that has been explained.
+
+    Attributes:
+      effort: how far-fetched it is. Of those on one line, the one with the least is the finding.
+    """
+
+    failed: Failed
+    report: Report
+    trigger: str
+    effort: tuple[bool, bool, float] = (False, False, math.inf)
+
+    @property
+    def line(self) -> Line:
+        origin = self.report.origin
+        return (origin.file, origin.line) if origin else (None, None)
+
+    @property
+    def has_grown(self) -> bool:
+        return self.effort[0]
+
+
+def effort(family: Family, change: Change, values: Values) -> tuple[bool, bool, float]:
+    """A degenerate batch can come at any step, and growth takes time. Then fewer changed elements are better."""
+    changed = sum(int((values[leaf.position] != leaf.values).sum()) for leaf in change.leaves)
+    return bool(change.factor), family.is_harsh, change.factor or changed
+
+
+def line_of(hazard: Hazard) -> Line:
+    frames = source.stack(hazard.node)
+    depth = source.user_depth(frames)
+    return (None, None) if depth is None else (frames[depth].file, frames[depth].line)
+
+
+def is_overflow(origin: Origin) -> bool:
+    return "overflow" in origin.cause
+
+
+def is_large_gradient(origin: Origin | None, survey: Survey) -> bool:
+    return origin is not None and is_overflow(origin) and survey.follows_gradient(origin)
+
+
+def leaves_its_domain(origin: Origin | None, change: Change, survey: Survey) -> bool:
+    """Tells whether a function of data alone got an operand that is plainly outside its domain.
+
+    The example cannot tell that returns stay above -1, but a `log1p` of them does. An operand at the edge
+    of the domain, or past it by rounding, is another matter, and so is one within the user's `bounds`.
+    """
+    if origin is None or any(leaf.bounds for leaf in change.leaves):
+        return False
+    rounding = _ROUNDING * max(leaf.magnitude for leaf in change.leaves) ** 2
+    for hazard in survey.hazards:
+        domain = hazard.node.op.domain
+        is_data_alone = (
+            domain and hazard.node.name == origin.primitive and not hazard.inputs & survey.parameters
+        )
+        if domain and is_data_alone and origin.operands and line_of(hazard) == (origin.file, origin.line):
+            return not domain.low - rounding <= origin.operands[0].real <= domain.high + rounding
+    return False
+
+
+def without_echoes(proofs: list[Proof], survey: Survey) -> list[Proof]:
+    """Growth that breaks a line of the model breaks the update too, which is no second fault."""
+    grown = [proof for proof in proofs if proof.has_grown]
+    echoes = {proof.line for proof in grown if is_large_gradient(proof.report.origin, survey)}
+    return proofs if len(echoes) == len(grown) else [proof for proof in proofs if proof.line not in echoes]
