@@ -43,6 +43,7 @@ from stablenum._ops import (
 from stablenum._optax.clipping import safe_clip_by_global_norm
 from stablenum._optax.health import HealthState, health, record_health
 from stablenum._optax.skipping import SkipNonfiniteState, ZeroNonfiniteState, skip_nonfinite, zero_nonfinite
+from stablenum._report.history import History
 from stablenum._report.report import NonFiniteError, Origin, Report
 from stablenum._stabilize import stabilize
 
@@ -56,6 +57,7 @@ __all__ = [
     "Finding",
     "Guard",
     "HealthState",
+    "History",
     "NonFiniteError",
     "Origin",
     "Report",
