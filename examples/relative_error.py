@@ -17,26 +17,33 @@ TX = optax.adam(0.1)
 
 def relative_error(params, x, y, norm=jnp.linalg.norm):
     pred = x + 2e-3 * MODEL.apply(params, y - x)
-    return jnp.mean(norm(pred - y, axis=1) / norm(y, axis=1))
+    return jnp.mean(norm(pred - y, axis=1) / jnp.maximum(norm(y, axis=1), 1e-6))
 
 
 def with_safe_norm(params, x, y):
     return relative_error(params, x, y, sn.safe_norm)
 
 
-def train(loss_fn):
-    """Returns the loss at each step, and the error if one ended the run."""
-
-    @sn.guard
+def make_step(loss_fn):
     @jax.jit
     def step(params, opt_state, x, y):
         loss, grads = jax.value_and_grad(loss_fn)(params, x, y)
         updates, opt_state = TX.update(grads, opt_state)
         return optax.apply_updates(params, updates), opt_state, loss
 
+    return step
+
+
+def first_arguments():
     y = jax.random.uniform(jax.random.key(0), (128, 1), minval=-1, maxval=1)
-    x, params = jnp.zeros_like(y), jax.jit(MODEL.init)(jax.random.key(1), y)
-    opt_state, losses = TX.init(params), []
+    params = jax.jit(MODEL.init)(jax.random.key(1), y)
+    return params, TX.init(params), jnp.zeros_like(y), y
+
+
+def train(loss_fn):
+    """Returns the loss at each step, and the error if one ended the run."""
+    step, losses = sn.guard(make_step(loss_fn)), []
+    params, opt_state, x, y = first_arguments()
     try:
         for _ in range(STEPS):
             params, opt_state, loss = step(params, opt_state, x, y)

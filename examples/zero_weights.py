@@ -30,12 +30,17 @@ def step(loss_fn, params, opt_state, x, counts, weights):
     return optax.apply_updates(params, updates), opt_state, loss
 
 
+def first_arguments():
+    """A healthy call, whose batch has no padding."""
+    x = jax.random.normal(jax.random.key(0), (4, 8, 2))
+    params = jax.jit(MODEL.init)(jax.random.key(1), x)
+    return params, TX.init(params), x, jnp.array([1.0, 2.0, 1.0, 1.0]), jnp.array([1.0, 2.0, 1.0, 0.5])
+
+
 def main():
     """Returns the report, and the cured loss with some and with only padding, and the loss without it."""
-    x = jax.random.normal(jax.random.key(0), (4, 8, 2)).at[3].set(0.0)
-    counts, weights = jnp.array([1.0, 2.0, 1.0, 1.0]), jnp.array([1.0, 2.0, 1.0, 0.0])
-    params = jax.jit(MODEL.init)(jax.random.key(1), x)
-    state = params, TX.init(params)
+    params, opt_state, x, counts, weights = first_arguments()
+    state, x, weights = (params, opt_state), x.at[3].set(0.0), weights.at[3].set(0.0)
     report = sn.diagnose(step, plain, *state, x, counts, weights)
     print(report)
 

@@ -12,6 +12,7 @@ from stablenum._audit.changes import Change, Family, assigning
 from stablenum._audit.leaves import Leaf, Leaves, layer_name, real
 from stablenum._audit.survey import Survey
 
+DEAD = "dead units"
 # How many are tried, if no operation may be singular and if one may.
 _LAYERS, _DEAD_LAYERS = (3, 12), (1, 4)
 _LAYERS_WITH_SMALLER_FACTORS = 4
@@ -23,7 +24,7 @@ def families(leaves: Leaves, survey: Survey, drift: float, random: np.random.Gen
     for positions in list(survey.rectified)[::-1][: _DEAD_LAYERS[thorough]]:
         dead = [leaf for leaf in leaves.parameters if positions >> leaf.position & 1]
         change = assigning(dead, ..., 0, "the units of a layer are dead, with {} at 0")
-        yield Family("dead units", [change._replace(is_divisible=False)], is_harsh=True)
+        yield Family(DEAD, [change._replace(is_divisible=False)], is_harsh=True)
     for leaf in leaves.data:
         if leaf.is_float and not leaf.levels and leaf.magnitude:
             room = [limit / end for limit, end in zip(leaf.limits, leaf.seen, strict=True) if limit * end > 0]
@@ -34,10 +35,10 @@ def families(leaves: Leaves, survey: Survey, drift: float, random: np.random.Gen
         slices.sort(key=lambda pair: not survey.is_at_risk(pair[0][0].position))
     for rank, (layer, index) in enumerate(_some(slices, _LAYERS[thorough], random)):
         name = layer_name(layer) if index is ... else f"layer {index} of {layer_name(layer)}"
-        # A weight that a loop applies again and again compounds with itself.
-        is_reused = any(leaf.position in survey.reused for leaf in layer)
+        # Growth compounds in a weight that a loop applies again and again, and in one that is a logarithm.
+        compounds = any(leaf.position in survey.reused | survey.exponents for leaf in layer)
         yield from _growing(
-            layer, index, name, drift, thorough and rank < _LAYERS_WITH_SMALLER_FACTORS, is_reused
+            layer, index, name, drift, thorough and rank < _LAYERS_WITH_SMALLER_FACTORS, compounds
         )
 
 

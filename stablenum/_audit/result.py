@@ -12,6 +12,10 @@ from stablenum._report.report import Origin, Report
 
 FORMAT_VERSION = 1
 _WIDTH = 100
+_NEXT = (
+    "Mend each line below. If its trigger cannot occur in your training, rule that out with `bounds`, `valid` "
+    "or `fixed`, or name the line in `accept`."
+)
 
 Rows = list[tuple[str, str]]
 
@@ -141,6 +145,8 @@ def _blocks(audit: Audit) -> list[tuple[str, Rows]]:
         *(("Accepted", str(finding.origin)) for finding in audit.accepted),
         *(("Note", note) for note in audit.notes),
     ]
+    if audit.findings and audit.tried:
+        search.append(("Next", _NEXT))
     headline = f"audit: {_count(len(audit.findings), 'finding')} in {_count(audit.runs, 'run')}{ending}"
     return [(headline, search), *map(_block, audit.findings)]
 

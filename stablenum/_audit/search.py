@@ -121,6 +121,8 @@ class Search:
             if verdicts.leaves_its_domain(report.origin, change, self._survey):
                 self._outside.setdefault(proof.line, proof)
                 return
+            if family.kind == growth.DEAD and verdicts.is_of_weights_alone(report.origin, self._survey):
+                return
             is_large_gradient = verdicts.is_large_gradient(report.origin, self._survey)
             if not (is_large_gradient and family.is_harsh):
                 self._keep(proof)

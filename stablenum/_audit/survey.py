@@ -88,6 +88,7 @@ class Survey(Evaluator):
       rectified: for each ReLU, the parameters of the layer before it.
       stacked: the parameters that a `scan` takes a slice of in each iteration.
       reused: those that a loop reads whole in each.
+      exponents: those that go into an exponential with no data, as a learned log-scale does.
     """
 
     def __init__(self, body: Body, arrays: Sequence[Any], leaves: Leaves) -> None:
@@ -96,6 +97,7 @@ class Survey(Evaluator):
         self.rectified: dict[int, None] = {}
         self.stacked: set[int] = set()
         self.reused: set[int] = set()
+        self.exponents: set[int] = set()
         self.parameters = _union(1 << leaf.position for leaf in leaves.parameters)
         self._suspects: dict[Node, list[Hazard]] = {}
         self._after_gradient: set[Node] = set()
@@ -197,7 +199,9 @@ class Survey(Evaluator):
     def _note_layers(self, node: Node, boxes: list[Span], operands: list[Range]) -> None:
         for box in boxes:
             if box.inputs.bit_count() == 1 and box.inputs & self.parameters:
-                self.order.setdefault(box.inputs.bit_length() - 1, len(self.order))
+                self.order.setdefault(position := box.inputs.bit_length() - 1, len(self.order))
+                if is_inexact(node.eqn.outvars[0].aval) and _overflow_point(node):
+                    self.exponents.add(position)
         if node.op.extremum > 0 and (0, 0) in operands and min(operands)[0] < 0:
             whole = _join(boxes)
             # The other uses of a maximum with 0, in a variance or a softplus, are inside a library's function.

@@ -58,6 +58,17 @@ def is_large_gradient(origin: Origin | None, survey: Survey) -> bool:
     return origin is not None and is_overflow(origin) and survey.follows_gradient(origin)
 
 
+def is_of_weights_alone(origin: Origin | None, survey: Survey) -> bool:
+    """Zero weights only stand in for dead units, so what reads no unit, as a weight's norm, has not failed."""
+    return any(not hazard.inputs & ~survey.parameters for hazard in _hazards_at(origin, survey))
+
+
+def _hazards_at(origin: Origin | None, survey: Survey) -> list[Hazard]:
+    if origin is None:
+        return []
+    return [hazard for hazard in survey.hazards if tuple(source.stack(hazard.node)) == origin.stack]
+
+
 def leaves_its_domain(origin: Origin | None, change: Change, survey: Survey) -> bool:
     """Tells whether a function of data alone got an operand that is plainly outside its domain.
 
