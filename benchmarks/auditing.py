@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 import stablenum as sn
 from benchmarks import timing
-from benchmarks.models import INPUTS, Workload
+from benchmarks.models import Workload
 from benchmarks.timing import Table
 
 # The workloads divide by the sum of their example weights, which is a fault if those can all be zero. Their
@@ -16,21 +17,21 @@ from benchmarks.timing import Table
 _NO_FAULT = {"fixed": "batch/2", "valid": lambda _, batch: batch[0].reshape(len(batch[0]), -1).any(1).all()}
 
 
-def _cold(workload: Workload) -> tuple[Any, ...]:
-    step, state, batch = workload.make()
-    jax.block_until_ready(state)
+def _uncompiled(step: Callable[..., Any]) -> Callable[..., Any]:
     jax.clear_caches()
-    return jax.jit(step), state, batch
+    return jax.jit(step)
 
 
 def _row(label: str, workload: Workload) -> list[str]:
     timing.announce(label)
-    step, *args = _cold(workload)
-    first = timing.seconds(lambda: step(*args))
+    step, state, batch = workload.make()
+    jax.block_until_ready(state)
+    bare = _uncompiled(step)
+    first = timing.seconds(lambda: bare(state, batch))
 
     def cell(has_fault: bool, **options: Any) -> str:
-        call, results = _cold(workload), []
-        seconds = timing.seconds(lambda: results.append(sn.audit(*call, **options)))
+        fresh, results = _uncompiled(step), []
+        seconds = timing.seconds(lambda: results.append(sn.audit(fresh, state, batch, **options)))
         if results[0].ok == has_fault or not results[0].complete:
             raise RuntimeError(f"{label}: {results[0]}")
         return f"{seconds:.1f} s ({seconds / first:.1f}), {results[0].runs} runs"
@@ -42,6 +43,6 @@ def audits() -> Table:
     """An audit that compiles the step too, and in brackets as a ratio to the bare step's first call"""
     return [
         ["", "bare first call", "no finding", "with findings"],
-        *(_row(kind, Workload(kind)) for kind in INPUTS),
+        *(_row(kind, Workload(kind)) for kind in ("mlp", "convnet")),
         _row("transformer of 12 layers", Workload("transformer", depth=12)),
     ]

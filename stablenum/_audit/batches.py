@@ -16,7 +16,7 @@ _MOST_PAIRS = 6
 
 
 def families(leaves: Leaves, survey: Survey, random: np.random.Generator) -> Iterator[Family]:
-    """Yields changes to one leaf, then to several. Equal values can hurt only where an operation is singular."""
+    """Yields changes to one leaf, then to several. Equal values hurt only at a singular operation."""
     rows = _pick_rows(leaves.batch, random) if leaves.batch else (0, 0)
     at_risk = [leaf for leaf in leaves.data if survey.is_at_risk(leaf.position)]
     for leaf in leaves.data:

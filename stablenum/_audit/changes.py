@@ -33,6 +33,15 @@ class Change(NamedTuple):
         pairs = ((leaf, self.make(leaf)) for leaf in self.leaves)
         return {leaf.position: new for leaf, new in pairs if (new != leaf.values).any() and leaf.admits(new)}
 
+    def holds(self, other: Change) -> bool:
+        """Tells whether it makes every change that `other` makes."""
+        own, theirs = self.values(), other.values()
+        return all(
+            leaf.position in own
+            and ((new := theirs[leaf.position]) == own[leaf.position])[new != leaf.values].all()
+            for leaf in other.leaves
+        )
+
     def only(self, positions: Iterable[int]) -> Change:
         kept = set(positions)
         return self._replace(leaves=tuple(leaf for leaf in self.leaves if leaf.position in kept))

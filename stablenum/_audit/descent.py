@@ -1,4 +1,4 @@
-"""Moves one leaf or one layer until a hazard's operand is at its singular point, as a model that learns does."""
+"""Moves one leaf or one layer until a hazard's operand is at its singular point, as learning does."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class Descent:
         )
 
     def candidates(self, group: int, random: np.random.Generator) -> Iterator[tuple[Sequence[Leaf], Values]]:
-        """Yields inputs at the singular point, or so near it that the step's own rounding may put them there."""
+        """Yields inputs at the singular point, or so near it that the step's rounding may put them there."""
         start = self._at(group, {})
         for moved in self._choose(group, start):
             end = self._descend(start, moved, lambda values: self._at(group, values))
@@ -110,7 +110,7 @@ def _slope(point: Point, leaf: Leaf) -> np.ndarray:
 
 
 def _step(point: Point, moved: Sequence[Leaf], measure: Callable[[Values], Point]) -> Point | None:
-    """Newton's step is exact for a linear distance, twice that for a square, and many times that for a tail."""
+    """Newton's step is exact for a linear distance, twice it for a square, and many times it for a tail."""
     here = {leaf: real(point.values.get(leaf.position, leaf.values)) for leaf in moved}
     slopes = {}
     for leaf, x in here.items():  # An element at its limit takes no part.
@@ -152,7 +152,7 @@ def _jittered(moved: Sequence[Leaf], values: Values, random: np.random.Generator
 
 
 def collapses(moved: Sequence[Leaf], values: Values, drift: float) -> bool:
-    """Tells whether a row or a column of a weight has all but vanished, which only a penalty on it brings about."""
+    """Tells whether a row or a column of a weight has all but vanished, which takes a penalty on it."""
     for leaf in moved:
         if not leaf.is_data and len(leaf.shape) > 1:
             old, new = (

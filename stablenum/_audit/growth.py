@@ -43,7 +43,7 @@ def families(leaves: Leaves, survey: Survey, drift: float, random: np.random.Gen
 
 
 def _slices(leaves: Leaves, survey: Survey) -> list[tuple[list[Leaf], Any]]:
-    """Returns the layers that the step reads, last first. Those of a scanned stack are slices of its leaves."""
+    """Returns the layers that the step reads, last first. A scanned stack has one in each slice."""
     layers = [layer for layer in leaves.layers(survey.stacked) if layer[0].position in survey.order]
     layers.sort(key=lambda layer: survey.order[layer[0].position])
     slices: list[tuple[list[Leaf], Any]] = []

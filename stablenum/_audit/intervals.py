@@ -104,8 +104,9 @@ def of_result(node: Node, operands: Sequence[Range]) -> Range:
         return _extremes(np.square, operands[:1])
     if node.name == "integer_pow":
         operands = [operands[0], (node.eqn.params["y"],) * 2]
-    if op.pole and any(low <= 0 <= high for low, high in operands[node.name == "div" :][:1]):
-        if node.name == "div" or (node.name == "integer_pow" and operands[1][0] < 0):
+    if node.name == "div" or (node.name == "integer_pow" and operands[1][0] < 0):
+        divisor = operands[1 if node.name == "div" else 0]
+        if divisor[0] <= 0 <= divisor[1]:
             return (0, math.inf) if all(low >= 0 for low, _ in operands) else ANY
     return _extremes(_FUNCTIONS[node.name], operands) if node.name in _FUNCTIONS else ANY
 

@@ -223,8 +223,8 @@ class Leaves:
     def _add(self, leaf: Leaf) -> None:
         if leaf.bounds and not leaf.limits[0] <= leaf.seen[0] <= leaf.seen[1] <= leaf.limits[1]:
             raise ValueError(
-                f"The example's {leaf.path!r} runs from {leaf.seen[0]:g} to {leaf.seen[1]:g}, which is outside its "
-                f"bounds {leaf.bounds}. Widen them, or pass another example."
+                f"The example's {leaf.path!r} runs from {leaf.seen[0]:g} to {leaf.seen[1]:g}, which is "
+                f"outside its bounds {leaf.bounds}. Widen them, or pass another example."
             )
         if leaf.is_data and not math.isfinite(sum(map(abs, leaf.seen))):
             self.notes.append(f"{leaf.path} is not finite in the example, so it was left as it is.")

@@ -84,7 +84,8 @@ def _range(pattern: str, ends: Any) -> Range:
         if _is_number(low) and _is_number(high) and low <= high:
             return float(low), float(high)
     raise ValueError(
-        f"The bounds of {pattern!r} must be (low, high) with low <= high, or None for an open end, not {ends!r}."
+        f"The bounds of {pattern!r} must be (low, high) with low <= high, or None for an open end, "
+        f"not {ends!r}."
     )
 
 

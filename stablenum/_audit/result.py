@@ -13,8 +13,8 @@ from stablenum._report.report import Origin, Report
 FORMAT_VERSION = 1
 _WIDTH = 100
 _NEXT = (
-    "Mend each line below. If its trigger cannot occur in your training, rule that out with `bounds`, `valid` "
-    "or `fixed`, or name the line in `accept`."
+    "Mend each line below. If its trigger cannot occur in your training, rule that out with `bounds`, "
+    "`valid` or `fixed`, or name the line in `accept`."
 )
 
 Rows = list[tuple[str, str]]
@@ -76,7 +76,7 @@ class Audit:
         return not self.findings
 
     def throw(self) -> None:
-        """Raises an `AssertionError` if there is a finding. With none, it warns if the search was cut short."""
+        """Raises an `AssertionError` if there is a finding. With none, it warns of an incomplete search."""
         __tracebackhide__ = True
         if not self.ok:
             raise AssertionError(str(self))
@@ -172,5 +172,5 @@ def _html(title: str, rows: Rows) -> str:
         for label, value in rows
         if value
     )
-    table = f'<table style="border-collapse:collapse;color:inherit;font:inherit;margin-bottom:.7em">{body}</table>'
-    return f"<strong>{render.escape(title)}</strong>{table}"
+    style = "border-collapse:collapse;color:inherit;font:inherit;margin-bottom:.7em"
+    return f'<strong>{render.escape(title)}</strong><table style="{style}">{body}</table>'

@@ -23,6 +23,7 @@ from stablenum._replay.clock import Clock, OutOfTime
 from stablenum._replay.search import undisturbed
 from stablenum._report import render
 from stablenum._step.step import summary
+from stablenum._step.traced import Check
 
 Mark = tuple[int, bytes]  # A position, and the digest of its new values.
 _MOST_GROUPS = 16
@@ -38,8 +39,9 @@ class Search:
         self._clock = Clock("faults that training can reach")
         self._found: dict[Line, Proof] = {}
         self._outside: dict[Line, Proof] = {}  # The failures that do not count, as the data left its domain.
-        self._passed: set[frozenset[Mark]] = set()
-        self._failed: dict[Change, frozenset[Mark]] = {}
+        self._done: set[frozenset[Mark]] = set()
+        self._failed: set[Change] = set()
+        self._explained: list[tuple[Change, frozenset[Check]]] = []
         self._tried: collections.Counter[str] = collections.Counter()
         self._notes: list[str] = []
 
@@ -54,8 +56,8 @@ class Search:
             except OutOfTime:
                 is_complete = False
                 self._notes.append(
-                    f"The budget of {self._options.budget:g} s ended the search while it was {self._clock.stage}. "
-                    "Raise `budget`, or pass a smaller batch or model."
+                    f"The budget of {self._options.budget:g} s ended the search while it was "
+                    f"{self._clock.stage}. Raise `budget`, or pass a smaller batch or model."
                 )
             return self._result(is_complete)
 
@@ -88,22 +90,23 @@ class Search:
     # Changes from the catalogue.
 
     def _run(self, change: Change, kind: str) -> tuple[Change, Failed] | None:
-        """Returns None unless the step fails. Then the change that it returns has only the leaves that differ."""
-        if not (values := change.values()) or (marks := _marks(values)) in self._passed:
+        """Returns None unless the step fails. The change that it returns has only the leaves that differ."""
+        if not (values := change.values()) or (marks := _marks(values)) in self._done:
             return None
-        # A change that holds one which has failed would only cost another replay.
-        if any(known <= marks for known in self._failed.values()) or not self._leaves.keep_their_order(
-            values
-        ):
+        if not self._leaves.keep_their_order(values):
             return None
+        self._done.add(marks)
         before = self._trials.runs
         failed = self._trials.run(values)
         self._tried += collections.Counter({kind: self._trials.runs - before})
         if failed is None:
-            self._passed.add(marks)
             return None
-        self._failed[change] = marks
+        self._failed.add(change)
         return change.only(values), failed
+
+    def _is_known(self, change: Change, failed: Failed) -> bool:
+        """A change that holds an explained one and spoils the same outputs would only cost another replay."""
+        return any(bad == failed.failure.bad.keys() and change.holds(known) for known, bad in self._explained)
 
     def _try(self, family: Family) -> None:
         """Tries a family's last change. If the step fails, the least change that fails is explained."""
@@ -114,10 +117,18 @@ class Search:
             filter(None, (self._run(change, family.kind) for change in milder)), [worst]
         )
         for failure in failures:
+            if self._is_known(*failure):
+                continue
             change, failed = self._with_fewest_leaves(*failure, family.kind)
             if (report := self._trials.explain(failed)).ok:
                 continue
             proof = Proof(failed, report, str(change), verdicts.effort(family, change, change.values()))
+            self._explained.append((change, frozenset(failed.failure.bad)))
+            if report.origin is None and (self._found or family.is_harsh):
+                # It may be a known line again, or a failure that does not count.
+                why = " ".join(report.notes)
+                self._notes.append(f"The step fails if {change}, but no origin was found. {why}".strip())
+                return
             if verdicts.leaves_its_domain(report.origin, change, self._survey):
                 self._outside.setdefault(proof.line, proof)
                 return
@@ -212,8 +223,8 @@ class Search:
             (accepted if patterns else findings).append(finding)
             used.update(patterns)
         notes += [
-            f"If {proof.trigger}, there is a {proof.report.origin}. That is no finding, as the data is taken to "
-            "stay in the domain of its own functions. Give it `bounds` if it does not."
+            f"If {proof.trigger}, there is a {proof.report.origin}. That is no finding, as the data is "
+            "taken to stay in the domain of its own functions. Give it `bounds` if it does not."
             for line, proof in self._outside.items()
             if line not in self._found
         ]

@@ -204,7 +204,7 @@ class Survey(Evaluator):
                     self.exponents.add(position)
         if node.op.extremum > 0 and (0, 0) in operands and min(operands)[0] < 0:
             whole = _join(boxes)
-            # The other uses of a maximum with 0, in a variance or a softplus, are inside a library's function.
+            # The other uses of a maximum with 0, in a variance or a softplus, are in a library's function.
             if whole.recent and whole.inputs & ~self.parameters and _is_relu(node):
                 self.rectified[whole.recent] = None
 

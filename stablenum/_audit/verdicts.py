@@ -39,7 +39,7 @@ class Proof(NamedTuple):
 
 
 def effort(family: Family, change: Change, values: Values) -> tuple[bool, bool, float]:
-    """A degenerate batch can come at any step, and growth takes time. Then fewer changed elements are better."""
+    """A degenerate batch can come at any step, and growth takes time. Then fewer elements are better."""
     changed = sum(int((values[leaf.position] != leaf.values).sum()) for leaf in change.leaves)
     return bool(change.factor), family.is_harsh, change.factor or changed
 
@@ -59,7 +59,7 @@ def is_large_gradient(origin: Origin | None, survey: Survey) -> bool:
 
 
 def is_of_weights_alone(origin: Origin | None, survey: Survey) -> bool:
-    """Zero weights only stand in for dead units, so what reads no unit, as a weight's norm, has not failed."""
+    """Zero weights only stand in for dead units, which would leave a weight's norm as it is."""
     return any(not hazard.inputs & ~survey.parameters for hazard in _hazards_at(origin, survey))
 
 

@@ -1,5 +1,7 @@
 """Small steps, and the proof that a finding holds, which takes nothing from stablenum."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +18,7 @@ def normal(*shape, seed=0):
 def layers(*widths):
     return [
         {"w": normal(a, b, seed=i) / np.float32(a**0.5), "b": 0.1 * normal(b, seed=i)}
-        for i, (a, b) in enumerate(zip(widths, widths[1:], strict=False))
+        for i, (a, b) in enumerate(itertools.pairwise(widths))
     ]
 
 

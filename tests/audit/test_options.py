@@ -107,7 +107,7 @@ def test_a_ref_is_refused():
     def step(total, x):
         total[...] += x.sum()
 
-    with pytest.raises(TypeError, match="jax.Ref"):
+    with pytest.raises(TypeError, match=r"jax\.Ref"):
         sn.audit(step, jax.new_ref(0.0), WEIGHTED[0])
 
 
