@@ -42,7 +42,8 @@ def audit(
       valid: `valid(*args)` returns False for inputs that cannot occur.
       drift: the most that one layer or one leaf of the data may grow, as a factor.
       accept: `"file:line"` patterns of known findings, which then do not count.
-      budget: the seconds that the search may take, or None for any. The example always runs.
+      budget: the seconds that the search may take, or None for any. The example always runs, and a
+        failure of it is always explained.
       seed: picks the rows and the layers that are changed.
 
     Returns:

@@ -170,7 +170,7 @@ def _integers(leaf: Leaf, row: int) -> Iterator[Family]:
     if present[0] > 1:
         yield Family("extreme values", _within(leaf, row, 1))
     if len(present) > 1:
-        yield Family("one class", [_without(leaf, *present[:2], keeps=1)])
+        yield Family("one class", [_without(leaf, present[0], present[1], keeps=1)])
 
 
 def _without(leaf: Leaf, value: int, replacement: int, keeps: int = 0) -> Change:

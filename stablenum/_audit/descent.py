@@ -15,6 +15,7 @@ from stablenum._audit.changes import Values
 from stablenum._audit.leaves import Leaf, Leaves, layer_name, real
 from stablenum._audit.survey import Hazard, Survey
 from stablenum._audit.trials import Trials
+from stablenum._guard import foreign_errors
 from stablenum._replay.clock import Clock
 from stablenum._report.render import number
 
@@ -64,10 +65,14 @@ class Descent:
 
     def _at(self, group: int, values: Values) -> Point:
         self._trials.seconds_left()
-        reading, slopes = self._measure(np.int32(group), self._trials.arrays(values))
-        return Point(
-            values, *map(float, jax.device_get(reading)), dict(zip(self._moved, slopes, strict=True))
-        )
+        try:
+            reading, slopes = self._measure(np.int32(group), self._trials.arrays(values))
+            gap, hits = map(float, jax.device_get(reading))
+        except (RuntimeError, ValueError) as error:
+            if not (values and foreign_errors.may_be_from_callback(self._trials.plan.step, error)):
+                raise
+            return Point(values, math.inf, 0, {})  # The step's own check refuses these inputs.
+        return Point(values, gap, hits, dict(zip(self._moved, slopes, strict=True)))
 
     def candidates(self, group: int, random: np.random.Generator) -> Iterator[tuple[Sequence[Leaf], Values]]:
         """Yields inputs at the singular point, or so near it that the step's rounding may put them there."""

@@ -49,10 +49,11 @@ class Options:
             raise ValueError(
                 f"`accept` takes 'file:line', such as 'train.py:42' or 'lib.py:*', not {wrong[0]!r}."
             )
+        ranges = bounds or {}
         return cls(
             None if data is None else _patterns("data", data),
             _patterns("fixed", fixed),
-            {pattern: _range(pattern, bounds[pattern]) for pattern in _patterns("bounds", bounds or ())},
+            {pattern: _range(pattern, ranges[pattern]) for pattern in _patterns("bounds", ranges)},
             valid,
             float(drift),
             accept,

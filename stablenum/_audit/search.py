@@ -64,7 +64,7 @@ class Search:
     def _search(self) -> bool:
         trials, leaves = self._trials, self._leaves
         self._clock.stage = "running the example"
-        if (failed := trials.run_example()) and not (report := trials.explain(failed)).ok:
+        if (failed := trials.run_example()) and not (report := trials.explain(failed, has_budget=False)).ok:
             self._keep(Proof(failed, report, "none: the example itself fails"))
             self._notes.append(
                 "Nothing was searched, as the example fails. Mend that, or pass a healthy one."
@@ -166,10 +166,8 @@ class Search:
         self._clock.stage = "compiling the distance to singular points"
         try:
             way = descent.Descent(self._trials, self._leaves, self._survey, groups)
-        except (
-            NotImplementedError,
-            ValueError,
-        ) as error:  # These are JAX's for an operation with no derivative.
+        except (NotImplementedError, ValueError) as error:
+            # These are JAX's errors for an operation with no derivative.
             self._note_lines(f"cannot be differentiated ({summary(error)})", [key[0] for key in by_line])
             return
         self._clock.stage = "approaching singular points"

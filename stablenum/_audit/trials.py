@@ -71,7 +71,8 @@ class Trials:
         old = self.example[position]
         if not isinstance(old, jax.Array):
             return new if isinstance(old, np.ndarray) else type(old)(new)
-        place = old.format if isinstance(self.plan.step.placement.inputs[position], Format) else old.sharding
+        has_layout = isinstance(self.plan.step.placement.inputs[position], Format)
+        place = old.format if has_layout else old.sharding  # type: ignore[attr-defined]
         array = jax.device_put(new, place if old.committed else None)
         return _weakly_typed(True, array) if old.weak_type else array
 
@@ -116,8 +117,8 @@ class Trials:
         call = Call(self._flat._replace(arrays=arrays), self.plan)
         try:
             call = self._runner.run_again(call)
-        except Exception as error:
-            raise StepRaised(Call(call.flat), error) from None
+        except Exception as raised:
+            raise StepRaised(Call(call.flat), raised) from None
         if not (bad := self._runner.failed_checks(call)):
             if error := foreign_errors.failed_assertion(call.assertions):
                 raise StepRaised(call, error)
@@ -130,10 +131,10 @@ class Trials:
         }
         return Failed(arrays, Failure(bad, patterns), call.seen.tapes if call.seen else None)
 
-    def explain(self, failed: Failed) -> Report:
+    def explain(self, failed: Failed, has_budget: bool = True) -> Report:
         """The report is `ok` if every infinity turns out to be meant."""
         left = max(self._deadline - time.monotonic(), 0)
-        timer = Clock("the origin of a finding", left if left < 1e9 else None)
+        timer = Clock("the origin of a finding", left if has_budget and left < 1e9 else None)
         report, intended = self.plan.explainer.explain(
             ReplayInputs(failed.arrays, failed.tapes), failed.failure, False, timer
         )

@@ -61,7 +61,8 @@ def proven(step, *args, **options):
     assert finding.origin.source.endswith("# guilty"), str(result)
     inputs, keywords = finding.inputs
     assert all_finite([x for x in jax.tree.leaves(inputs) if not isinstance(x, str)])
-    assert not all_finite(step(*inputs, **keywords))
+    with np.errstate(all="ignore"):
+        assert not all_finite(step(*inputs, **keywords))
     return finding
 
 

@@ -77,7 +77,7 @@ def test_dead_units():
         hidden = jax.nn.relu(x @ params["w"] + params["b"])
         return jnp.log(hidden.sum())  # guilty
 
-    assert "dead" in proven(loss, layers(3, 8)[0], X, fixed="x").trigger
+    assert "dead" in proven(loss, layers(3, 8)[0], X).trigger
 
 
 def test_growth_stays_within_the_drift():
@@ -143,12 +143,12 @@ def test_data_keeps_its_sign_its_order_and_its_sums():
 
 
 def test_data_that_leaves_the_domain_of_its_own_function_gets_a_note_only():
-    def growth(x):
-        return jnp.log1p(x)  # guilty
+    def growth(params, x):
+        return params * jnp.log1p(x)  # guilty
 
     returns = np.array([-0.4, 1.5, 0.2, -0.1], np.float32)
-    assert "Give it `bounds`" in assert_clean(growth, returns).notes[0]
-    proven(growth, returns, bounds={"x": (-1, None)})
+    assert "Give it `bounds`" in assert_clean(growth, X[0, :1], returns).notes[0]
+    proven(growth, X[0, :1], returns, bounds={"x": (-1, None)})
 
 
 def test_an_infinity_that_is_meant_is_no_finding():

@@ -22,7 +22,7 @@ X, Y, W = normal(8, 3), normal(8, 2), normal(3, 2)
 
 
 def distance(w, x, y):
-    return jnp.linalg.norm(x @ w - y, axis=-1).sum()  # guilty
+    return jnp.linalg.norm(x @ w + 0.3 - y, axis=-1).sum()  # guilty
 
 
 def _scanned(w, x, y):
