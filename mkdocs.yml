@@ -9,6 +9,7 @@ nav:
   - why.md
   - checker.md
   - dumps.md
+  - audit.md
   - functions.md
   - layers.md
   - optax.md
