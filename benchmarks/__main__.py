@@ -10,7 +10,7 @@ import re
 
 import jax
 
-from benchmarks import accuracy, failing, functions, healthy, memory, timing
+from benchmarks import accuracy, auditing, failing, functions, healthy, measuring, memory, timing
 
 SECTIONS = {
     section.__name__: section
@@ -19,6 +19,8 @@ SECTIONS = {
         healthy.host,
         failing.failures,
         memory.memory,
+        auditing.audits,
+        measuring.measurements,
         functions.speed,
         accuracy.accuracy,
     )

@@ -67,3 +67,9 @@ def is_in_host_memory(x: jax.Array) -> bool:
 
 def is_on_one_cpu(x: jax.Array) -> bool:
     return len(x.sharding.device_set) == 1 and is_in_host_memory(x)
+
+
+def with_sharding(x: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
+    """Does what an inner `jit` does with one of its shardings. Only the outermost heeds a memory kind."""
+    place = jax.sharding.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint
+    return place(x, jax.NamedSharding(sharding.mesh, sharding.spec))

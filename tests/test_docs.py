@@ -27,7 +27,7 @@ def test_page(page):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/ranges.md"])
 def test_a_page_shows_what_its_example_prints(page, tmp_path, monkeypatch, capsys):
-    (code,), (shown,) = (blocks(ROOT / page, language) for language in ("python", "text"))
+    code, (shown,) = "\n".join(blocks(ROOT / page, "python")), blocks(ROOT / page, "text")
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "train.py").write_text(code)
     exec(compile(code, str(script), "exec"), {"__name__": "train"})

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 
 from stablenum import _compat
 from stablenum._jaxpr.nodes import Body, Equation, Node
-from stablenum._mesh import manual_axes, spread_like, vary, varying_axes
+from stablenum._mesh import manual_axes, spread_like, vary, varying_axes, with_sharding
 
 Box = Any  # A value with whatever a subclass keeps beside it.
 
@@ -158,10 +158,7 @@ class Evaluator:
         def constrain(box: Box, sharding: Any) -> Box:
             if not isinstance(sharding, jax.NamedSharding):
                 return box
-            place = jax.sharding.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint
-            # JAX too heeds a memory kind only on the outermost `jit`.
-            spread = jax.NamedSharding(sharding.mesh, sharding.spec)
-            return jax.tree.map(lambda x: place(x, spread), self.seal(box))
+            return jax.tree.map(lambda x: with_sharding(x, sharding), self.seal(box))
 
         return list(map(constrain, boxes, shardings)) if shardings else boxes
 

@@ -16,7 +16,7 @@ from jax import lax
 from stablenum._finite import Severity, host_severity, severity, widen
 from stablenum._jaxpr.evaluate import bind_varying, select_lanes
 from stablenum._jaxpr.sites import holds_floats
-from stablenum._mesh import largest, manual_axes, spread_like, vary
+from stablenum._mesh import largest, manual_axes, spread_like, vary, with_sharding
 from stablenum._replay import operands, rules, skipping, tags
 from stablenum._replay.kernels import ForHost
 from stablenum._replay.tags import NONE, Ranking, Tag
@@ -38,8 +38,7 @@ def apply_to_mask(
 
 
 def constrain(sharding: jax.NamedSharding, value: jax.Array, tag: Tag | None) -> tuple[jax.Array, Tag | None]:
-    place = jax.sharding.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint
-    value = place(value, jax.NamedSharding(sharding.mesh, sharding.spec))
+    value = with_sharding(value, sharding)
     return value, None if tag is None else same_tag(None, tag, value)
 
 
