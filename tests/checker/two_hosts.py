@@ -27,9 +27,8 @@ def main(port, rank, folder):
         except sn.NonFiniteError as error:
             origin = error.report.origin
             assert error.dump, error.__notes__
-            print(
-                f"lag {lag}: step {error.step} {origin.primitive} {origin.index} {origin.shard} {error.report.examples}"
-            )
+            print(f"lag {lag}: step {error.step}", origin.primitive, origin.index, origin.shard, end=" ")
+            print(error.report.examples)
     try:
         sn.guard(jax.jit(step), budget=0)(w, -w)
     except sn.NonFiniteError as error:
