@@ -16,6 +16,7 @@ from stablenum._jaxpr.evaluate import Evaluator, bind
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.phases import Phases
 from stablenum._mesh import vary
+from stablenum._stabilize import clamps
 from stablenum._stabilize.formulas import formula
 from stablenum._stabilize.names import CONTROL_FLOW, HAVE_RULES, INNER_SLOPE, INNER_VALUE
 from stablenum._stabilize.program import Outcome
@@ -33,7 +34,7 @@ def holds_derivative(body: Body) -> bool:
 def careful(body: Body, args: Sequence[jax.Array]) -> Outcome:
     """Evaluates `body` with the formulas of `formulas.py` as its derivative rules."""
     inner = holds_derivative(body)
-    evaluator = _InnerMarker(body) if inner else _Preparer()
+    evaluator = _InnerMarker(body) if inner else _Preparer(body)
     results = floats(map(jnp.asarray, evaluator.run(body, args)))
     values = [lax.stop_gradient(x) for x in results]
     sound = [jnp.isfinite(widen(x)) for x in values]
@@ -44,6 +45,10 @@ def careful(body: Body, args: Sequence[jax.Array]) -> Outcome:
 
 
 class _Preparer(Evaluator):
+    def __init__(self, body: Body, state: Any = ()) -> None:
+        super().__init__(state)
+        self._guarded = clamps.guarded_points(body)
+
     def enters(self, node: Node) -> bool:
         return node.name not in HAVE_RULES
 
@@ -65,6 +70,11 @@ class _Preparer(Evaluator):
         eqn = node.eqn
         if node.name == "stablenum_mark":
             return boxes
+        if node in self._guarded and floats(boxes):
+            (out,) = bind(eqn, boxes)
+            for point in self._guarded[node]:
+                out = clamps.with_whole_slope(node, boxes, out, point)
+            return [out]
         traced = [i for i, x in enumerate(boxes) if isinstance(x, jax.core.Tracer)]
         if not ((own := formula(eqn)) and floats(boxes[i] for i in traced)):
             return bind(eqn, boxes)
@@ -83,7 +93,7 @@ class _InnerMarker(_Preparer):
     """Marks the derivatives that the function takes. Its state is the sum of what they are derivatives of."""
 
     def __init__(self, body: Body) -> None:
-        super().__init__(jnp.float32(0))
+        super().__init__(body, jnp.float32(0))
         self._phases = Phases(body)
         self._unread: dict[int, jax.Array] = {}  # A value that no inner operation reads is a result.
         self._slopes: dict[int, jax.Array] = {}  # These, and what is made of them, are no values.

@@ -107,6 +107,20 @@ CASES = {
     "a masked diagonal": (masked_pairs, np.eye(2), lambda x: masked_pairs(x, ~np.eye(2, dtype=bool)), 1),
     "branches near by": (lambda x: network(norm(x), x), np.zeros(2), lambda x: network(0.0, x), 1),
     "wrapped twice": (lambda x: sn.stabilize(rotated)(x) + jnp.sqrt(x[0]), np.zeros(3), rotated_series, 1),
+    "a clipped cosine": (
+        lambda x: (
+            jnp.arccos(jnp.clip(jnp.cos(x), -1, 1)) ** 2 + jnp.arccos(lax.clamp(-1.0, jnp.cos(x), 1.0)) ** 2
+        ),
+        0.0,
+        lambda x: 2 * x * x,
+        2,
+    ),
+    "a floored square": (
+        lambda x: jnp.cos(jnp.sqrt(jnp.maximum(x @ x, 0))),
+        np.zeros(2),
+        lambda x: 1 - x @ x / 2,
+        2,
+    ),
     "custom_vjp": (lambda x: jnp.cos(own_root(x)), 0.0, lambda x: -x / 2, 1),
     "scan": (
         lambda t: lax.scan(
