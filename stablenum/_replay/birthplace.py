@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -181,9 +182,11 @@ class Trail:
             chosen = 1 + int(behind[0].value)
             behind = {chosen: behind[chosen]}
         numbers = tuple(_plain(b.value, node.eqn.invars[i].aval) for i, b in behind.items()) if each else ()
-        hits = [
-            i for i, b in behind.items() if b.element >= 0 and (each or op.kind is Kind.MOVE or not b.others)
-        ]
+        if sought == "zero" and _has_lost_constant(node):
+            return _as(here, "lost constant")
+        # In a product, one zero is enough.
+        needs_one = each or op.kind is Kind.MOVE or (sought == "zero" and op.underflows)
+        hits = [i for i, b in behind.items() if b.element >= 0 and (needs_one or not b.others)]
         sums = node.name in ("add", "add_any", "sub")
         if sought == "zero":
             passes = op.keeps_zero and hits and (len(hits) == 2 if sums else node.name != "div" or 0 in hits)
@@ -209,7 +212,8 @@ class Trail:
             and not hits
             and np.isfinite(numbers).all()
         ):
-            return _as(here, "underflow", numbers)
+            in_det = any(frame.function in ("det", "_det") for frame in source.stack(node))
+            return _as(dataclasses.replace(here, name="det") if in_det else here, "underflow", numbers)
         return _as(here, "cancellation" if sums else "operation", numbers)
 
     def _carriers(self, node: Node, maker: Maker, element: int, each: bool) -> list[int]:
@@ -224,6 +228,15 @@ class Trail:
         if node.name in ("concatenate", "stack"):  # Of what may be hundreds, one holds the element.
             return [i for i in [_joined_operand(node, element)] if holds_floats(avals[i])]
         return [0] if len(avals) == 1 else [i for i, aval in enumerate(avals) if holds_floats(aval)]
+
+
+def _has_lost_constant(node: Node) -> bool:
+    """Tells an `x + eps` or a `maximum(x, eps)` in a dtype that has rounded the usual epsilons to zero."""
+    last, dtype = node.eqn.invars[-1], node.eqn.outvars[0].aval.dtype
+    if node.name not in ("add", "max") or not isinstance(last, core.Literal) or np.any(last.val):
+        return False
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and float(jnp.finfo(dtype).smallest_subnormal) > 1e-12
+    return is_narrow and not source.is_inside_jax_function(node)
 
 
 def _joined_operand(node: Node, element: int) -> int:

@@ -170,11 +170,16 @@ def _overflow_hint(facts: Facts, limit: float, size: float | None) -> str:
                 "rescale before the cast. If clipping is meant, sn.safe_cast "
                 f"gives {number(limit)} here in size"
             )
-        return "rescale before the cast, or keep this value in a wider dtype"
+        hint = "rescale before the cast, or keep this value in a wider dtype"
+        if facts.operands and facts.operands[0].real < 0:
+            return f"if this is a mask, select jnp.finfo(dtype).min with jnp.where. If not, {hint}"
+        return hint
     if facts.backward and op_of(facts.primal or "").domain:
         return "raise the floor under its operand, or rescale the operand"
     if facts.inside("norm", "vector_norm") and not facts.backward:
         return hints.offer(facts, "safe_norm", "the true norm, as it squares nothing large")
+    if facts.inside("gamma", "factorial") and facts.entry.startswith("jax.scipy.special"):
+        return "stay in log space, with jax.scipy.special.gammaln"
     if facts.in_optimizer:
         return "put sn.safe_clip_by_global_norm before the optimizer, or wrap that in sn.skip_nonfinite"
     if facts.primitive in ("exp", "expm1", "exp2"):
@@ -276,9 +281,9 @@ _TABLE = (
 
 def explain(facts: Facts) -> Explanation:
     found = next(filter(None, (row(facts) for row in _TABLE)), None) or _unknown(facts)
-    if facts.birthplace is None:
+    if (born := facts.birthplace) is None:
         return found
-    cause = found.cause + (", where the 0 is an underflow" if facts.birthplace.how == "underflow" else "")
-    return Explanation(
-        cause, found.hint, {**found.details, **dict([hints.birthplace_row(facts, facts.birthplace)])}
-    )
+    cause = found.cause + (", where the 0 is an underflow" if born.how == "underflow" else "")
+    is_lost = born.how == "lost constant" and not facts.in_optimizer
+    hint = hints.after_lost_constant(born, found.hint) if is_lost else found.hint
+    return Explanation(cause, hint, {**found.details, **dict([hints.birthplace_row(facts, born)])})

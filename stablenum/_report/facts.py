@@ -25,7 +25,14 @@ class Birthplace:
     """
 
     how: Literal[
-        "argument", "constant", "underflow", "cancellation", "wrapping", "empty segment", "operation"
+        "argument",
+        "constant",
+        "underflow",
+        "cancellation",
+        "wrapping",
+        "lost constant",
+        "empty segment",
+        "operation",
     ]
     name: str
     dtype: np.dtype

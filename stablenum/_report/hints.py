@@ -45,6 +45,14 @@ _AT_SINGULAR_POINT = {
     "safe_logsumexp": f"{_LOWEST} here, which is right if the row is padding",
     "safe_logaddexp": f"{_LOWEST} here, which is right if both terms stand for nothing",
 }
+_INSTEAD_OF_UNDERFLOW = {
+    **dict.fromkeys(
+        ("exp", "exp2", "logistic", "erfc"),
+        "Stay in log space, with jax.nn.log_softmax, jax.nn.log_sigmoid or jax.nn.logsumexp",
+    ),
+    **dict.fromkeys(("reduce_prod", "cumprod"), "Stay in log space, and sum the logarithms of the factors"),
+    "det": "Stay in log space, with jnp.linalg.slogdet",
+}
 _ROUNDING = 16  # In units of the last place.
 
 
@@ -101,8 +109,7 @@ def _after_underflow(born: Birthplace | None, replacement: str | None) -> str | 
         or replacement in ("safe_norm", "safe_cosine_similarity", "safe_std")
     ):
         return None
-    way = "Stay in log space, with jax.nn.log_softmax, jax.nn.log_sigmoid or jax.nn.logsumexp"
-    way = way if born.name in ("exp", "exp2", "logistic", "erfc") else "Rescale it, or use a wider dtype"
+    way = _INSTEAD_OF_UNDERFLOW.get(born.name, "Rescale it, or use a wider dtype")
     return f"the true operand is not 0, so any stand-in would be wrong. {way}"
 
 
@@ -162,9 +169,18 @@ def birthplace_row(facts: Facts, born: Birthplace) -> tuple[str, str]:
         "constant": "a constant",
         "cancellation": f"`{born.name}` of {numbers}",
         "wrapping": f"`{born.name}` of {numbers}, which wrapped around in {born.dtype}",
+        "lost constant": f"`{born.name}` with a constant that is 0 in {born.dtype}",
         "empty segment": "an empty segment",
     }.get(born.how, f"`{born.name}`" + (f" of {numbers}" if numbers else ""))
     return "Source", f"{subject} {link} {what}{born.place}"
+
+
+def after_lost_constant(born: Birthplace, hint: str) -> str:
+    least = 10.0 ** math.ceil(math.log10(float(jnp.finfo(born.dtype).tiny)))
+    return (
+        f"if that constant is an epsilon, it is too small for {born.dtype}: raise it to {least:g}, "
+        f"or compute this in float32. If not, {hint}"
+    )
 
 
 def after_growth(hint: str, is_overflow: bool, learns: bool) -> str:

@@ -381,3 +381,51 @@ def test_a_slope_at_an_underflow_gets_no_stand_in():
     hint = sn.diagnose(jax.grad(lambda x: jnp.log(jax.nn.sigmoid(x))), x).origin.hint
     assert "jax.nn.log_sigmoid" in hint and "sn.s" not in hint, hint
     assert jax.grad(jax.nn.log_sigmoid)(x) == pytest.approx(1 / (1 + np.exp(-200.0)))
+
+
+@pytest.mark.parametrize("product", [jnp.prod, jnp.cumprod])
+def test_a_product_with_a_zero_factor_has_not_underflowed(product):
+    origin = origin_of(lambda x: jnp.log(product(x)), jnp.array([1, 0.5, 0]))
+    assert origin.cause == "log of 0" and "`x`, which is 0 at [2]" in origin.details["Source"]
+
+
+TENTHS = np.full(60, 0.1, np.float32)
+# What the hint says, the plain code, the code as the hint has it, and the true value.
+LOG_SPACE = {
+    "slogdet": (
+        lambda x: jnp.log(jnp.linalg.det(jnp.diag(x))),
+        lambda x: jnp.linalg.slogdet(jnp.diag(x))[1],
+        60 * np.log(0.1),
+    ),
+    "sum the logarithms": (lambda x: jnp.log(x.prod()), lambda x: jnp.log(x).sum(), 60 * np.log(0.1)),
+    "gammaln": (
+        lambda x: jnp.log(jax.scipy.special.gamma(500 * x[0])),
+        lambda x: jax.scipy.special.gammaln(500 * x[0]),
+        special.gammaln(50),
+    ),
+}
+
+
+@pytest.mark.parametrize("words", LOG_SPACE)
+def test_the_way_into_log_space_suits_the_function(words):
+    plain, rewritten, true = LOG_SPACE[words]
+    assert words in origin_of(plain, TENTHS).hint
+    assert_close(rewritten(TENTHS), true)
+
+
+@pytest.mark.parametrize("floor", [jnp.add, jnp.maximum])
+def test_an_epsilon_that_float16_rounds_to_zero(floor):
+    x = np.float16([0, 2])
+    origin = origin_of(lambda x: x / floor(abs(x), 1e-8), x)
+    assert "a constant that is 0 in float16" in origin.details["Source"]
+    epsilon = float(re.search(r"raise it to ([\d.e-]+),", origin.hint)[1])
+    assert_close(x / floor(abs(x), epsilon), np.float64([0, 1]), 1e-3)
+    assert "epsilon" not in origin_of(lambda x: 1 / jax.nn.relu(x), x).hint
+
+
+def test_a_mask_that_is_too_large_for_float16():
+    x, kept = np.float16([1, 2, 3]), np.array([True, True, False])
+    origin = origin_of(lambda x, kept: x + jnp.where(kept, 0.0, -1e9).astype(x.dtype), x, kept)
+    assert "jnp.finfo(dtype).min with jnp.where" in origin.hint
+    masked = jax.nn.softmax(jnp.where(kept, x, jnp.finfo(x.dtype).min))
+    assert_close(masked, np.append(special.softmax([1, 2]), 0), 1e-3)
