@@ -1,4 +1,4 @@
-"""Keeps the inputs of a step that donates them: it gets copies, and the originals go once it has passed."""
+"""Keeps the inputs of a step that donates them, by giving it copies."""
 
 from __future__ import annotations
 
@@ -43,11 +43,6 @@ def with_copies(arrays: Sequence[Any], positions: Iterable[int], places: Sequenc
         for i, x in zip(group, copy([arrays[i] for i in group]), strict=True):
             arrays[i] = x
     return arrays
-
-
-def consumed(originals: Sequence[Any], given: Sequence[Any], positions: Iterable[int]) -> list[jax.Array]:
-    """Returns the originals whose copies the step has used up. It leaves those that it had no use for."""
-    return [originals[i] for i in positions if given[i] is not originals[i] and given[i].is_deleted()]
 
 
 def is_gone(x: Any) -> bool:

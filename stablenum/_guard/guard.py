@@ -126,7 +126,7 @@ class Guard(Generic[P, R]):
         arrays = [x.copy() if type(x) is np.ndarray else x for x in call.flat.arrays]
         if self._settings.keep_inputs:
             self._exposed.update(i for i, x in enumerate(self._latest_inputs) if donation.is_gone(x))
-            ours = set(map(id, call.consumed))
+            ours = set(map(id, call.spares))
             self._latest_inputs = [None if id(x) in ours else x for x in arrays]
             exposed = [i for i in self._exposed if i < len(arrays) and not donation.is_gone(arrays[i])]
             arrays = donation.with_copies(arrays, exposed, None)
@@ -143,13 +143,14 @@ class Guard(Generic[P, R]):
                 pending.clear()  # The calls after it ran on its bad state.
                 raise
             except BaseException as interrupt:
-                call.consumed = ()  # The caller may never get the results.
+                call.spares = ()  # The caller may never get the results.
                 interrupt.add_note(
                     f"Step {call.number} is not yet judged. The next call or .flush() does that."
                 )
                 raise
             pending.popleft()
             if error is None:
+                call.recycle(pending)
                 continue
             if self._settings.on_error is None or call.flat.objects:
                 pending.clear()  # They ran on its bad state, or their changes have just been undone.

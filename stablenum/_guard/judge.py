@@ -41,7 +41,7 @@ class Judge:
         return self._letting_errors_through(self._runner.dispatch, args, kwargs)
 
     def error_of(self, call: Call) -> Exception | None:
-        """Waits for a call, and returns its error. A call that has passed gives up what it has donated."""
+        """Waits for a call, and returns its error."""
         is_plain = call.seen is None and self._runner.is_finite(call)
         if not is_plain:
             with undisturbed():
@@ -55,7 +55,6 @@ class Judge:
             self.recorder.record(call, may_overflow=not is_plain)
         if call.plan:
             why.keep_batch(call, call.plan)
-        call.release(is_latest=not self._settings.lag)
         return None
 
     def diagnose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:

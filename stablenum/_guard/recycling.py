@@ -1,6 +1,6 @@
 """Keeps the inputs of a donating `jax.jit` on one CPU with no copy, which there would cost a sixth of a step.
 
-The step is compiled to write its results into the buffers that the call before it has given up. Fresh buffers
+The step is compiled to write its results into the buffers that an earlier call has donated. Fresh buffers
 would be as slow as a copy, for their page faults. An accelerator copies quickly, and has no memory to spare.
 """
 
@@ -18,8 +18,7 @@ from stablenum._guard import donation
 from stablenum._mesh import is_on_one_cpu
 from stablenum._step.traced import TracedStep
 
-# Donated to the identity, arrays are deleted as the step would have deleted them, and their memory stays.
-_take_over = jax.jit(lambda arrays: arrays, donate_argnums=0)
+_LARGE_BYTES = 1 << 17  # The allocator reuses smaller buffers by itself.
 _kind = operator.attrgetter("sharding", "committed")
 
 
@@ -46,9 +45,13 @@ class Recycler:
         jaxpr, placement = _compat.open_jaxpr(step.jaxpr)[0], step.placement
         used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
         # JAX does not pass an argument that nothing reads, and so leaves it alive.
-        self._positions = [i for i in placement.donated if used[i] or placement.keep_unused]
-        self._spares: list[jax.Array] = []
-        self._kinds: list[Any] = []
+        self._donated = [i for i in placement.donated if used[i] or placement.keep_unused]
+        returned = set(map(id, jaxpr.outvars))
+        self._positions = [
+            i for i in self._donated if id(var := jaxpr.invars[i]) not in returned and _is_large(var.aval)
+        ]
+        self.spares: Sequence[jax.Array] = ()
+        self._kinds: list[Any] | None = None
 
         def recycling_step(spares: list[jax.Array], *arrays: jax.Array) -> tuple[Any, Any]:
             result = call(arrays)
@@ -56,31 +59,32 @@ class Recycler:
 
         self._run = jax.jit(recycling_step, donate_argnums=0, keep_unused=True)
 
-    def run(self, arrays: Sequence[Any]) -> tuple[Any, Any, list[jax.Array], bool] | None:
+    def run(self, arrays: Sequence[Any]) -> tuple[Any, Any, list[jax.Array]] | None:
         """Runs the step, or returns None if these arrays do not suit.
 
         Returns:
-          The result, its measures, the arrays that the step has used up, and whether they can be spares.
+          The result, its measures, and the arrays that can be the spares once the call has passed.
         """
-        donated = [arrays[i] for i in self._positions]
         try:
-            kinds = list(map(_kind, donated))
+            kinds = [_kind(arrays[i]) for i in self._donated]
         except AttributeError:  # One is no JAX array.
             return None
         if kinds != self._kinds:
-            if not all(map(is_on_one_cpu, donated)):
+            if not all(is_on_one_cpu(arrays[i]) for i in self._donated):
                 return None
-            self._kinds, self._spares = kinds, []
-        spares, self._spares = self._spares or donation.with_copies(donated, range(len(donated)), None), []
+            self._kinds = kinds
+        large, spares, self.spares = [arrays[i] for i in self._positions], list(self.spares), ()
+        if not _can_stand_for(spares, large) or not set(map(id, spares)).isdisjoint(map(id, arrays)):
+            spares = donation.with_copies(large, range(len(large)), None)
         result, measures = self._run(spares, *arrays)
-        consumed = [x for x, spare in zip(donated, spares, strict=True) if spare.is_deleted()]
-        return result, measures, consumed, len(set(map(id, consumed))) == len(donated)
+        is_whole = all(map(donation.is_gone, spares)) and len(set(map(id, large))) == len(large)
+        return result, measures, large if is_whole else []
 
-    def take(self, consumed: Sequence[jax.Array], is_latest: bool) -> bool:
-        """Takes over what a call that has passed has used up. After a later call, that may be gone."""
-        if not is_latest and (
-            any(map(donation.is_gone, consumed)) or list(map(_kind, consumed)) != self._kinds
-        ):
-            return False
-        self._spares = _take_over(list(consumed))
-        return True
+
+def _is_large(aval: Any) -> bool:
+    return aval.size * aval.dtype.itemsize >= _LARGE_BYTES
+
+
+def _can_stand_for(spares: list[jax.Array], arrays: list[jax.Array]) -> bool:
+    """The caller may have deleted an earlier argument, or have moved to another device since."""
+    return not any(map(donation.is_gone, spares)) and list(map(_kind, spares)) == list(map(_kind, arrays))

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -41,7 +41,7 @@ class Call:
       exact: the severities of the outputs at some positions, if they were taken on the device.
       followed: the checks whose severities in `seen` leave out the infinities that are meant.
       recurs: False if it has failed, and has then passed on the same inputs.
-      consumed: the donated arguments, which are deleted once the call has passed.
+      spares: donated arguments that a later call may write into, once this one has passed.
     """
 
     flat: FlatCall
@@ -56,19 +56,18 @@ class Call:
     seen: Seen | None = None
     followed: tuple[Check, ...] = ()
     assertions: checkify.Error | None = None
-    consumed: Sequence[jax.Array] = ()
-    recycler: Recycler | None = None
+    spares: Sequence[jax.Array] = ()
     number: int = 0
     recurs: bool = True
     dump: Folder | None = None
     dump_problem: str | None = None
 
-    def release(self, is_latest: bool) -> None:
-        if self.recycler and self.consumed and self.recycler.take(self.consumed, is_latest):
-            return
-        for x in self.consumed:
-            if not x.is_deleted():
-                x.delete()
+    def recycle(self, unjudged: Iterable[Call]) -> None:
+        """Gives up the spares of a call that has passed, unless another still needs one."""
+        if self.spares and self.plan and self.plan.recycler:
+            in_use = (id(x) for call in unjudged for x in call.flat.arrays)
+            if set(map(id, self.spares)).isdisjoint(in_use):
+                self.plan.recycler.spares = self.spares
 
     @property
     def has_inputs(self) -> bool:
@@ -157,7 +156,6 @@ class Runner:
         else:
             outs, results = self.step.as_jit(layout, given, False)
             call.result = results.deliver(outs, objects)
-        call.consumed = donation.consumed(arrays, given, donated)
         if outs is None:  # The user has cleared the step's cache, and it has been traced anew.
             self.clear_cache()
             call.plan, call.obstacle = None, Untraceable("that its trace has just changed", "Call it again")
@@ -185,10 +183,10 @@ class Runner:
             plan.exact = exact
         if not (plan.recycler and (ran := plan.recycler.run(call.flat.arrays))):
             return False
-        call.result, (call.sums, severities), call.consumed, is_whole = ran
+        call.result, (call.sums, severities), call.spares = ran
         outs = jax.tree.leaves(call.result)
         call.checks, call.outputs = step.outputs, [outs[check.position] for check in step.outputs]
-        call.exact, call.recycler = (plan.exact, severities), plan.recycler if is_whole else None
+        call.exact = plan.exact, severities
         return True
 
     def _call(self, flat: FlatCall, inputs: Inputs | None) -> Any:
@@ -212,7 +210,6 @@ class Runner:
             ]
             given = donation.with_copies(arrays, donated, jax.tree.leaves(fn.input_formats, is_leaf=_is_none))
             call.result = self._call(FlatCall(layout, given, None), None)
-            call.consumed = donation.consumed(arrays, given, donated)
         else:
             call.result = self._executable(*inputs[0], **inputs[1])
         if layout.is_hashable():

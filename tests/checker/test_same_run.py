@@ -112,10 +112,11 @@ CASES = [*itertools.product(KINDS, (False, True), (False, True))]
 @pytest.mark.parametrize(("kind", "donates", "watch"), CASES)
 def test_results_placement_live_buffers_and_python_state(kind, donates, watch):
     seed = CASES.index((kind, donates, watch))
-    guard = functools.partial(
-        sn.guard, **random.Random(seed).choice([{}, {"lag": 2}, {"keep_inputs": False}])
-    )
-    assert observe(kind, donates, watch, guard, seed) == observe(kind, donates, watch, lambda f: f, seed)
+    options = random.Random(seed).choice([{}, {"lag": 2}, {"keep_inputs": False}])
+    seen, deleted, traces = observe(kind, donates, watch, lambda f: f, seed)
+    # A guard that keeps the inputs does not let the step have them.
+    want = seen, [gone and "keep_inputs" in options for gone in deleted], traces
+    assert observe(kind, donates, watch, functools.partial(sn.guard, **options), seed) == want
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
@@ -151,7 +152,7 @@ def test_ahead_of_time(kind, watch):
     compiled = sn.guard(step).lower(state, x).compile()
     jax.tree.map(np.testing.assert_array_equal, out := compiled(state, x), want := bare(same, x))
     assert out["w"].sharding.is_equivalent_to(want["w"].sharding, 2)
-    assert state["w"].is_deleted() == same["w"].is_deleted()
+    assert not state["w"].is_deleted()
     with pytest.raises(sn.NonFiniteError, match="guilty"):
         compiled(build(kind, False, False)[1], -x)
 
@@ -178,7 +179,7 @@ def test_an_executable_with_no_trace_is_checked_and_says_how_to_get_the_origin()
         guarded(x)
     with pytest.raises(sn.NonFiniteError, match=r"lower\(...\).compile"):
         guarded(bad)
-    assert (x.is_deleted(), bad.is_deleted()) == (True, False)
+    assert not x.is_deleted() and not bad.is_deleted()
     assert not sn.checked(compiled)(bad)[0].ok
 
 
@@ -319,7 +320,7 @@ def test_a_donating_step_copies_its_state_once_at_most_on_a_cpu(monkeypatch):
     step = sn.guard(
         jax.jit(jax.grad(lambda w, n: (w * w * n).sum(), (0, 1), allow_int=True), donate_argnums=0)
     )
-    w = jnp.ones(3)
+    w = jnp.ones(1 << 16)
     for _ in range(4):
         w, _ = step(w, 1)
-    assert w.tolist() == [16] * 3 and len(copies) == (1 if jax.default_backend() == "cpu" else 4)
+    assert (w == 16).all() and len(copies) == (1 if jax.default_backend() == "cpu" else 4)
