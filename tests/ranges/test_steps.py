@@ -1,6 +1,7 @@
 """Every kind of step, against values that NumPy computes."""
 
 import functools
+import socket
 
 import chex
 import jax
@@ -14,7 +15,7 @@ from jax.sharding import AxisType
 
 import stablenum as sn
 from stablenum._ranges import host, tally
-from tests.support import assert_close, compilations, four_devices, mesh
+from tests.support import ROOT, assert_close, compilations, finish, four_devices, mesh, start_python
 
 X = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
 
@@ -150,6 +151,21 @@ def test_pmap_and_nested_shard_maps():
         )
         outer = jax.shard_map(inner, in_specs=jax.P("a"), out_specs=jax.P("a"), axis_names={"a"})
         assert_describes(row_of(sn.ranges(outer, X), "sin"), np.sin(X))
+
+
+@pytest.mark.slow
+def test_two_processes_get_the_same_rows():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    processes = [start_python(ROOT / "tests/ranges/two_hosts.py", port, i, devices=2) for i in range(2)]
+    try:
+        printed = list(map(finish, processes))
+    finally:
+        for process in processes:
+            process.kill()
+    rows = [("neg", 2.0, 1), ("mul", 14.0, 7), ("reduce_sum", 56.0, 1), ("sub", 58.0, 1)]
+    assert all(f"rows {rows}" in text for text in printed)
 
 
 def test_donation_static_arguments_and_guards():
