@@ -6,8 +6,10 @@ nav:
   - index.md
   - my-loss-is-nan.md
   - reports.md
+  - why.md
   - checker.md
   - dumps.md
+  - audit.md
   - functions.md
   - layers.md
   - optax.md
