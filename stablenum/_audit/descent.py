@@ -45,7 +45,7 @@ def movable(hazard: Hazard, leaves: Leaves, survey: Survey) -> list[Leaf]:
         for leaf in leaves.at.values()
         if hazard.inputs >> leaf.position & 1
         and not (leaf.is_whole or leaf.is_complex or leaf.is_symmetric)
-        and (leaf.is_data or not hazard.overflows)
+        and not (hazard.overflows and (not leaf.is_data or survey.holds_log_probabilities(leaf)))
     ]
 
 
@@ -78,8 +78,10 @@ class Descent:
         """Yields inputs at the singular point, or so near it that the step's rounding may put them there."""
         start = self._at(group, {})
         for moved in self._choose(group, start):
-            end = self._descend(start, moved, lambda values: self._at(group, values))
+            end = self._descend(group, start, moved)
             if end.hits > start.hits or end.distance < _NEAR * start.distance:
+                if end.hits <= start.hits and len(moved) > 1:  # A bias alone can set the last bits.
+                    end = self._descend(group, end, [min(moved, key=lambda leaf: len(leaf.shape))])
                 yield moved, end.values
                 yield from ((moved, _jittered(moved, end.values, random)) for _ in range(_JITTERS))
 
@@ -98,10 +100,10 @@ class Descent:
         layers = self._leaves.layers(self._survey.stacked)
         return best([[leaf] for leaf in self._leaves.data], _MOST_DATA) + best(layers, _MOST_LAYERS)
 
-    def _descend(self, start: Point, moved: Sequence[Leaf], measure: Callable[[Values], Point]) -> Point:
+    def _descend(self, group: int, start: Point, moved: Sequence[Leaf]) -> Point:
         point, slow = start, 0
         for _ in range(_MOST_STEPS):
-            if (better := _step(point, moved, measure)) is None:
+            if (better := _step(point, moved, lambda values: self._at(group, values))) is None:
                 break
             slow = slow + 1 if better.distance > 0.8 * point.distance else 0
             point = better
@@ -127,7 +129,8 @@ def _step(point: Point, moved: Sequence[Leaf], measure: Callable[[Values], Point
     def taken(times: float) -> Point | None:
         length = times * point.distance / steepness
         values = {leaf.position: leaf.nearest(x - length * slopes[leaf]) for leaf, x in here.items()}
-        return measure(values) if all(leaf.admits(values[leaf.position]) for leaf in moved) else None
+        is_admitted = all(leaf.admits(values[leaf.position]) for leaf in moved)
+        return measure(point.values | values) if is_admitted else None
 
     def is_better(new: Point | None, old: Point) -> bool:
         return new is not None and (new.hits, -new.distance) > (old.hits, -old.distance)

@@ -29,6 +29,8 @@ def families(leaves: Leaves, survey: Survey, drift: float, random: np.random.Gen
         if leaf.is_float and not leaf.levels and leaf.magnitude:
             room = [limit / end for limit, end in zip(leaf.limits, leaf.seen, strict=True) if limit * end > 0]
             most = min([drift, *room])
+            if survey.holds_log_probabilities(leaf):  # It is the probabilities that drift.
+                most = min(most, 1 + math.log(drift) / leaf.magnitude)
             yield from _growing([leaf], ..., leaf.path, most, survey.is_at_risk(leaf.position), False)
     slices = _slices(leaves, survey)
     if thorough:  # The first layers may feed nothing that is at risk, or the last ones.

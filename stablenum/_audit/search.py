@@ -188,7 +188,7 @@ class Search:
             origin = report.origin
             if (
                 origin
-                and (origin.file, origin.line) == line_of(hazard)
+                and verdicts.is_at(origin, hazard)
                 and hazard.overflows == verdicts.is_overflow(origin)
                 and (origin.phase == "backward" or not descent.collapses(moved, values, self._options.drift))
             ):

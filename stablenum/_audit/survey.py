@@ -15,7 +15,7 @@ import numpy as np
 
 from stablenum import _compat
 from stablenum._audit import intervals
-from stablenum._audit.leaves import Leaves
+from stablenum._audit.leaves import Leaf, Leaves
 from stablenum._audit.options import Range
 from stablenum._jaxpr import source
 from stablenum._jaxpr.evaluate import Evaluator
@@ -125,6 +125,11 @@ class Survey(Evaluator):
 
     def is_at_risk(self, position: int) -> bool:
         return bool(self.at_risk >> position & 1)
+
+    def holds_log_probabilities(self, leaf: Leaf) -> bool:
+        """Tells whether data that is never positive goes into an exponential, as in an importance ratio."""
+        reaches_one = any(hazard.overflows and hazard.inputs >> leaf.position & 1 for hazard in self.hazards)
+        return reaches_one and leaf.seen[1] <= 0 and not leaf.bounds
 
     def follows_gradient(self, origin: Origin) -> bool:
         """Tells whether a fault was born in the backward pass or in the update."""

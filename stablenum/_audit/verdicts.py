@@ -50,6 +50,12 @@ def line_of(hazard: Hazard) -> Line:
     return (None, None) if depth is None else (frames[depth].file, frames[depth].line)
 
 
+def is_at(origin: Origin, hazard: Hazard) -> bool:
+    """A function with a derivative rule of its own fails on a line of that rule."""
+    has_own_rule = any(node.op.own_rule for node in hazard.node.lineage())
+    return (origin.file, origin.line) == line_of(hazard) or (has_own_rule and origin.phase == "backward")
+
+
 def is_overflow(origin: Origin) -> bool:
     return "overflow" in origin.cause
 

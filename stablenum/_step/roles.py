@@ -291,10 +291,16 @@ class _Guess:
         return Role.PARAMETER if is_inexact(self.avals[i]) and not is_statistic else Role.STATE
 
     def _is_table(self, i: int, guess: Roles) -> bool:
-        """A vector of floats that is an argument of its own and has no rows holds such as class weights."""
-        is_alone = len(self.arguments[_argument(self.paths[i])]) == 1 and not self._is_named_data(i)
-        if guess.of[i] is not Role.DATA or i in guess.batched or not is_alone:
+        """A vector of floats that has no rows holds such as class weights or the scales of features."""
+        is_vector = len(self.shapes[i]) == 1 and is_inexact(self.avals[i])
+        if guess.of[i] is not Role.DATA or i in guess.batched or not is_vector:
             return False
-        others = [self.shapes[k] for k in guess.positions(Role.DATA)]
-        has_rows = any(len(shape) > 1 and shape[0] == self.shapes[i][0] for shape in others)
-        return len(self.shapes[i]) == 1 and is_inexact(self.avals[i]) and not has_rows
+        (size,), data = self.shapes[i], guess.positions(Role.DATA)
+        if any(len(self.shapes[k]) > 1 and self.shapes[k][0] == size for k in data):
+            return False
+        if len(self.arguments[_argument(self.paths[i])]) == 1:
+            return not self._is_named_data(i)
+        # Inside a batch it may have an entry for each edge or graph, so it must match a feature axis too.
+        has_ids = any(self.shapes[k] == (size,) and not is_inexact(self.avals[k]) for k in data)
+        matrices = (self.shapes[k] for k in (*guess.batched, *guess.positions(Role.PARAMETER)))
+        return not has_ids and any(len(shape) > 1 and shape[-1] == size for shape in matrices)

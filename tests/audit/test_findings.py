@@ -72,6 +72,19 @@ def test_an_exact_fit_is_reached_by_moving_one_row():
     assert finding.trigger.startswith(f"row {row} of ") and finding.origin.phase == "backward"
 
 
+def test_an_exact_fit_that_fails_in_a_rule_of_the_user():
+    @jax.custom_vjp
+    def length(x):
+        return jnp.sqrt(jnp.square(x).sum(1))
+
+    def backward(x, g):
+        return (g[:, None] * x / length(x)[:, None],)
+
+    length.defvjp(lambda x: (length(x), x), backward)
+    step = jax.jit(jax.grad(lambda params, x, y: length(predict(params, x) - y).sum()))  # guilty
+    assert "moves" in proven(step, layers(3, 2), X, normal(8, 2)).trigger
+
+
 def test_dead_units():
     def loss(params, x):
         hidden = jax.nn.relu(x @ params["w"] + params["b"])
@@ -132,6 +145,23 @@ def _epsilons(params, x, labels):
 )
 def test_well_written_steps(loss, params):
     assert_clean(*training(loss, params, x=X, labels=LABELS))
+
+
+def test_log_probabilities_drift_as_probabilities():
+    def ratio(params, x, old):
+        return jnp.exp(jax.nn.log_softmax(predict(params, x))[:, 0] - old).mean()  # guilty
+
+    args = layers(3, 3), X, -3 - abs(X[:, 0])
+    assert_clean(jax.jit(ratio), *args)
+    proven(jax.jit(ratio), *args, bounds={"old": (-200, 0)})
+
+
+def test_a_table_inside_the_batch_is_left_alone():
+    def loss(params, x, labels, scales):
+        return _deep(params, x / scales, labels)
+
+    result = assert_clean(*training(loss, layers(3, 4), x=X, labels=LABELS, scales=2 + X[0] ** 2))
+    assert result.data == ("batch/labels", "batch/x")
 
 
 def test_data_keeps_its_sign_its_order_and_its_sums():
