@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 from jax.experimental.layout import Format
 
 from stablenum._audit.changes import Values
@@ -24,7 +25,10 @@ from stablenum._report.report import Report
 from stablenum._step.flatten import Inputs
 from stablenum._step.step import FlatCall, Step, Untraceable
 
-_weakly_typed = jax.jit(host_kernels.as_array, static_argnums=0)
+
+@jax.jit
+def _weakly_typed(x: jax.Array) -> jax.Array:
+    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
 
 class Failed(NamedTuple):
@@ -74,7 +78,7 @@ class Trials:
         has_layout = isinstance(self.plan.step.placement.inputs[position], Format)
         place = old.format if has_layout else old.sharding  # type: ignore[attr-defined]
         array = jax.device_put(new, place if old.committed else None)
-        return _weakly_typed(True, array) if old.weak_type else array
+        return _weakly_typed(array) if old.weak_type else array
 
     def inputs(self, arrays: list[Any]) -> Inputs:
         """Returns `(args, kwargs)`. The step may donate them, so they share no buffer that it donates."""

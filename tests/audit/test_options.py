@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import stablenum as sn
+from stablenum._audit.trials import Trials
 from tests.audit.support import WEIGHTED, assert_clean, audited, normal, proven, weighted_mean
 
 LINE = f"support.py:{weighted_mean.__code__.co_firstlineno + 1}"
@@ -68,6 +69,26 @@ def test_an_example_that_fails_gets_its_report(budget):
     (finding,) = result.findings
     assert "the example itself fails" in finding.trigger and not result.complete
     assert finding.report.origin.cause == "0/0"
+
+
+def test_a_failure_that_is_not_explained_in_time_is_no_second_finding(monkeypatch):
+    def two(x, weights):
+        return weighted_mean(x, weights), 1 / x
+
+    def explain_once(trials, failed):
+        monkeypatch.setattr(Trials, "explain", lambda *_: sn.Report(outputs=("out",), notes=("Too late.",)))
+        return explain(trials, failed)
+
+    explain = Trials.explain
+    monkeypatch.setattr(Trials, "explain", explain_once)
+    result = audited(two, *WEIGHTED)
+    assert len(result.findings) == 1 and "no origin was found. Too late." in result.notes[0]
+
+
+def test_more_of_a_change_that_failed_is_not_replayed(monkeypatch):
+    explain, replays = Trials.explain, []
+    monkeypatch.setattr(Trials, "explain", lambda *args: replays.append(1) or explain(*args))
+    assert not audited(lambda x: 1 / x, 3 * normal(64)).ok and len(replays) == 1
 
 
 def test_a_step_with_nothing_to_change_says_so():
