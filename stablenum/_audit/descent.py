@@ -45,7 +45,7 @@ def movable(hazard: Hazard, leaves: Leaves, survey: Survey) -> list[Leaf]:
         for leaf in leaves.at.values()
         if hazard.inputs >> leaf.position & 1
         and not (leaf.is_whole or leaf.is_complex or leaf.is_symmetric)
-        and not (hazard.overflows and (not leaf.is_data or survey.holds_log_probabilities(leaf)))
+        and not (hazard.overflows and (not leaf.is_data or survey.is_logarithm(leaf)))
     ]
 
 

@@ -28,20 +28,25 @@ def families(leaves: Leaves, survey: Survey, drift: float, random: np.random.Gen
     for leaf in leaves.data:
         if leaf.is_float and not leaf.levels and leaf.magnitude:
             room = [limit / end for limit, end in zip(leaf.limits, leaf.seen, strict=True) if limit * end > 0]
-            most = min([drift, *room])
-            if survey.holds_log_probabilities(leaf):  # It is the probabilities that drift.
-                most = min(most, 1 + math.log(drift) / leaf.magnitude)
+            most = min([_most([leaf], survey, drift), *room])
             yield from _growing([leaf], ..., leaf.path, most, survey.is_at_risk(leaf.position), False)
     slices = _slices(leaves, survey)
     if thorough:  # The first layers may feed nothing that is at risk, or the last ones.
         slices.sort(key=lambda pair: not survey.is_at_risk(pair[0][0].position))
     for rank, (layer, index) in enumerate(_some(slices, _LAYERS[thorough], random)):
         name = layer_name(layer) if index is ... else f"layer {index} of {layer_name(layer)}"
-        # Growth compounds in a weight that a loop applies again and again, and in one that is a logarithm.
-        compounds = any(leaf.position in survey.reused | survey.exponents for leaf in layer)
+        # A weight that a loop applies again and again compounds with itself.
+        compounds = any(leaf.position in survey.reused for leaf in layer)
+        most = _most(layer, survey, drift)
         yield from _growing(
-            layer, index, name, drift, thorough and rank < _LAYERS_WITH_SMALLER_FACTORS, compounds
+            layer, index, name, most, thorough and rank < _LAYERS_WITH_SMALLER_FACTORS, compounds
         )
+
+
+def _most(layer: Sequence[Leaf], survey: Survey, drift: float) -> float:
+    """Of a logarithm, it is the exponential that may drift."""
+    logarithms = [leaf for leaf in layer if leaf.magnitude and survey.is_logarithm(leaf)]
+    return min([drift, *(1 + math.log(drift) / leaf.magnitude for leaf in logarithms)])
 
 
 def _slices(leaves: Leaves, survey: Survey) -> list[tuple[list[Leaf], Any]]:

@@ -88,7 +88,6 @@ class Survey(Evaluator):
       rectified: for each ReLU, the parameters of the layer before it.
       stacked: the parameters that a `scan` takes a slice of in each iteration.
       reused: those that a loop reads whole in each.
-      exponents: those that go into an exponential with no data, as a learned log-scale does.
     """
 
     def __init__(self, body: Body, arrays: Sequence[Any], leaves: Leaves) -> None:
@@ -97,7 +96,6 @@ class Survey(Evaluator):
         self.rectified: dict[int, None] = {}
         self.stacked: set[int] = set()
         self.reused: set[int] = set()
-        self.exponents: set[int] = set()
         self.parameters = _union(1 << leaf.position for leaf in leaves.parameters)
         self._suspects: dict[Node, list[Hazard]] = {}
         self._after_gradient: set[Node] = set()
@@ -126,10 +124,18 @@ class Survey(Evaluator):
     def is_at_risk(self, position: int) -> bool:
         return bool(self.at_risk >> position & 1)
 
-    def holds_log_probabilities(self, leaf: Leaf) -> bool:
-        """Tells whether data that is never positive goes into an exponential, as in an importance ratio."""
-        reaches_one = any(hazard.overflows and hazard.inputs >> leaf.position & 1 for hazard in self.hazards)
-        return reaches_one and leaf.seen[1] <= 0 and not leaf.bounds
+    def is_logarithm(self, leaf: Leaf) -> bool:
+        """Tells whether a leaf is a learned log-scale, or the log-probabilities of an importance ratio."""
+        bit = 1 << leaf.position
+        exponentials = [hazard for hazard in self.hazards if hazard.overflows and hazard.inputs & bit]
+        if leaf.bounds or not exponentials:
+            return False
+        if leaf.is_data:
+            return leaf.seen[1] <= 0
+        return any(
+            hazard.inputs == bit and math.prod(hazard.node.eqn.outvars[0].aval.shape) == leaf.values.size
+            for hazard in exponentials
+        )
 
     def follows_gradient(self, origin: Origin) -> bool:
         """Tells whether a fault was born in the backward pass or in the update."""
@@ -204,9 +210,7 @@ class Survey(Evaluator):
     def _note_layers(self, node: Node, boxes: list[Span], operands: list[Range]) -> None:
         for box in boxes:
             if box.inputs.bit_count() == 1 and box.inputs & self.parameters:
-                self.order.setdefault(position := box.inputs.bit_length() - 1, len(self.order))
-                if is_inexact(node.eqn.outvars[0].aval) and _overflow_point(node):
-                    self.exponents.add(position)
+                self.order.setdefault(box.inputs.bit_length() - 1, len(self.order))
         if node.op.extremum > 0 and (0, 0) in operands and min(operands)[0] < 0:
             whole = _join(boxes)
             # The other uses of a maximum with 0, in a variance or a softplus, are in a library's function.

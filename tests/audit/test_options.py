@@ -88,7 +88,8 @@ def test_a_failure_that_is_not_explained_in_time_is_no_second_finding(monkeypatc
 def test_more_of_a_change_that_failed_is_not_replayed(monkeypatch):
     explain, replays = Trials.explain, []
     monkeypatch.setattr(Trials, "explain", lambda *args: replays.append(1) or explain(*args))
-    assert not audited(lambda x: 1 / x, 3 * normal(64)).ok and len(replays) == 1
+    assert not audited(lambda x: 1 / x, 3 * normal(8, 3)).ok
+    assert len(replays) == 2  # One zero, and zeros in the other rows. Not its column, nor all zeros.
 
 
 def test_a_step_with_nothing_to_change_says_so():
