@@ -24,7 +24,7 @@ BREAKAGES = {
     functions.limits: ("_ops.safe_norm", jnp.linalg.norm),
     functions.nans_stay: ("_ops.safe_sqrt", jnp.nan_to_num),
     functions.batch_statistics: ("_selfcheck.functions.batch_norm", with_epsilon),
-    checker.same_run: ("_selfcheck.checker.guard", lambda step: jax.jit(lambda *args: step(*args))),
+    checker.same_run: ("_selfcheck.checker.guard", lambda step, **_: jax.jit(lambda *args: step(*args))),
     checker.overflows: ("_selfcheck.checker.guard", jax.jit),
     **dict.fromkeys(
         (checker.origins, checker.loops, checker.shards, checker.dumps),

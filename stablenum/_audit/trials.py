@@ -7,13 +7,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
-from jax import lax
-from jax.experimental.layout import Format
 
 from stablenum._audit.changes import Values
 from stablenum._audit.options import Options
 from stablenum._guard import donation, foreign_errors
+from stablenum._guard.batches import like
 from stablenum._guard.plan import Plan
 from stablenum._guard.runner import Call, Runner, StepRaised
 from stablenum._guard.settings import Settings
@@ -24,11 +22,6 @@ from stablenum._replay.search import Failure
 from stablenum._report.report import Report
 from stablenum._step.flatten import Inputs
 from stablenum._step.step import FlatCall, Step, Untraceable
-
-
-@jax.jit
-def _weakly_typed(x: jax.Array) -> jax.Array:
-    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
 
 class Failed(NamedTuple):
@@ -69,16 +62,8 @@ class Trials:
 
     def arrays(self, values: Values) -> list[Any]:
         """Returns the example with `values` in it, placed and typed so that nothing is compiled again."""
-        return [self._like(i, values[i]) if i in values else x for i, x in enumerate(self.example)]
-
-    def _like(self, position: int, new: np.ndarray) -> Any:
-        old = self.example[position]
-        if not isinstance(old, jax.Array):
-            return new if isinstance(old, np.ndarray) else type(old)(new)
-        has_layout = isinstance(self.plan.step.placement.inputs[position], Format)
-        place = old.format if has_layout else old.sharding  # type: ignore[attr-defined]
-        array = jax.device_put(new, place if old.committed else None)
-        return _weakly_typed(array) if old.weak_type else array
+        places = self.plan.step.placement.inputs
+        return [like(x, values[i], places[i]) if i in values else x for i, x in enumerate(self.example)]
 
     def inputs(self, arrays: list[Any]) -> Inputs:
         """Returns `(args, kwargs)`. The step may donate them, so they share no buffer that it donates."""

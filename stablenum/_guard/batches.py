@@ -43,12 +43,15 @@ def _on_host(x: Any) -> np.ndarray:
 def like(old: Any, values: np.ndarray, place: Place) -> Any:
     """Returns `values` as an argument that `jax.jit` cannot tell from `old`."""
     if not isinstance(old, jax.Array):
-        return values
+        return values if isinstance(old, np.ndarray) else type(old)(values)
     if old.committed:
         where = old.format if isinstance(place, Format) else old.sharding  # type: ignore[attr-defined]
         new = jax.make_array_from_callback(old.shape, where, lambda index: values[index].copy())
     else:
         new = jax.device_put(values.copy())
-    if old.weak_type:
-        return lax.convert_element_type_p.bind(new, new_dtype=old.dtype, weak_type=True, sharding=None)
-    return new
+    return _weakly_typed(new) if old.weak_type else new
+
+
+@jax.jit
+def _weakly_typed(x: jax.Array) -> jax.Array:
+    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)

@@ -48,12 +48,14 @@ def same_run() -> None:
         return w - jax.grad(lambda w: jnp.tanh(x @ w).mean())(w)
 
     x, bare = np.random.default_rng(0).standard_normal((8, 8), np.float32), jax.jit(step, donate_argnums=0)
-    guarded, theirs, ours = guard(bare), jnp.array(x), jnp.array(x)
-    for _ in range(3):
-        given = theirs, ours
-        theirs, ours = bare(theirs, x), guarded(ours, x)
-        same("whether the donated weights are gone", given[1].is_deleted(), given[0].is_deleted())
-    close("the guarded weights", ours, theirs, tolerance=0)
+    for keep_inputs in (True, False):
+        guarded, theirs, ours = guard(bare, keep_inputs=keep_inputs), jnp.array(x), jnp.array(x)
+        for _ in range(3):
+            given = theirs, ours
+            theirs, ours = bare(theirs, x), guarded(ours, x)
+            is_gone = given[0].is_deleted() and not keep_inputs
+            same("whether the donated weights are gone", given[1].is_deleted(), is_gone)
+        close("the guarded weights", ours, theirs, tolerance=0)
 
 
 def overflows() -> None:
