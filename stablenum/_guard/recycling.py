@@ -22,13 +22,13 @@ _LARGE_BYTES = 1 << 17  # The allocator reuses smaller buffers by itself.
 _kind = operator.attrgetter("sharding", "committed")
 
 
-def suits(step: TracedStep) -> bool:
-    """Tells whether the step means the same inside another `jit`."""
+def suits(step: TracedStep, arrays: Sequence[Any]) -> bool:
+    """Tells whether the step donates, runs on one CPU, and means the same inside another `jit`."""
     placement = step.placement
-    places = (*placement.inputs, *placement.outputs)
-    return (
-        bool(placement.donated) and not placement.compiler_options and all(place is None for place in places)
-    )
+    is_placed = any(place is not None for place in (*placement.inputs, *placement.outputs))
+    on_one_cpu = all(is_on_one_cpu(x) for x in arrays if isinstance(x, jax.Array))
+    is_cpu = on_one_cpu and jax.default_backend() == "cpu"
+    return bool(placement.donated) and is_cpu and not placement.compiler_options and not is_placed
 
 
 class Recycler:
@@ -45,13 +45,12 @@ class Recycler:
         jaxpr, placement = _compat.open_jaxpr(step.jaxpr)[0], step.placement
         used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
         # JAX does not pass an argument that nothing reads, and so leaves it alive.
-        self._donated = [i for i in placement.donated if used[i] or placement.keep_unused]
+        donated = [i for i in placement.donated if used[i] or placement.keep_unused]
         returned = set(map(id, jaxpr.outvars))
         self._positions = [
-            i for i in self._donated if id(var := jaxpr.invars[i]) not in returned and _is_large(var.aval)
+            i for i in donated if id(var := jaxpr.invars[i]) not in returned and _is_large(var.aval)
         ]
         self.spares: Sequence[jax.Array] = ()
-        self._kinds: list[Any] | None = None
 
         def recycling_step(spares: list[jax.Array], *arrays: jax.Array) -> tuple[Any, Any]:
             result = call(arrays)
@@ -65,15 +64,9 @@ class Recycler:
         Returns:
           The result, its measures, and the arrays that can be the spares once the call has passed.
         """
-        try:
-            kinds = [_kind(arrays[i]) for i in self._donated]
-        except AttributeError:  # One is no JAX array.
-            return None
-        if kinds != self._kinds:
-            if not all(is_on_one_cpu(arrays[i]) for i in self._donated):
-                return None
-            self._kinds = kinds
         large, spares, self.spares = [arrays[i] for i in self._positions], list(self.spares), ()
+        if not all(isinstance(x, jax.Array) for x in large):
+            return None
         if not _can_stand_for(spares, large) or not set(map(id, spares)).isdisjoint(map(id, arrays)):
             spares = donation.with_copies(large, range(len(large)), None)
         result, measures = self._run(spares, *arrays)

@@ -170,7 +170,7 @@ class Runner:
         if not self._may_recycle or plan.is_rewritten:
             return False
         step, layout = plan.step, call.flat.layout
-        if not plan.has_run and recycling.suits(step):
+        if not plan.has_run and recycling.suits(step, call.flat.arrays):
             exact = plan.examined if self._settings.lag else ()
 
             def check(outs: list[jax.Array]) -> Any:
