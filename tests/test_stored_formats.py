@@ -132,3 +132,21 @@ def test_a_report_with_examples_a_history_and_a_steering_nan():
         assert report.history == history
     assert (history.steps, history.grew) == (tuple(range(100, 120)), ("out/0",))
     assert history.magnitudes["out/0"] == tuple(2.0**n for n in range(1, 21))
+
+
+def keys_in(data, path=""):
+    if isinstance(data, list):
+        return {key for item in data for key in keys_in(item, path)}
+    pairs = data.items() if isinstance(data, dict) else ()
+    return {path, *(key for name, value in pairs for key in keys_in(value, f"{path}/{name}"))}
+
+
+@pytest.mark.parametrize("name", ["audit", "ranges"])
+def test_json_that_only_the_user_reads_keeps_its_keys(name):
+    def loss(errors, weights):
+        return (errors * weights).sum() / weights.sum()
+
+    stored = json.loads((FIXTURES.with_name("0.2") / f"{name}.json").read_text())
+    today = getattr(sn, name)(loss, jnp.array([0.5, -1.5]), jnp.array([2.0, 0.5])).to_dict()
+    stored.pop("tried", None)  # Its keys are words.
+    assert today["format_version"] == stored["format_version"] and keys_in(today) >= keys_in(stored)
