@@ -17,7 +17,7 @@ from flax.training.train_state import TrainState
 import stablenum as sn
 
 TEXT = np.frombuffer("".join(topics.values()).encode("ascii", "ignore"), np.uint8)  # Python's own manual.
-WIDTH, LENGTH, BATCH, STEPS = 48, 24, 8, 1500
+WIDTH, LENGTH, BATCH, STEPS = 48, 24, 8, 600
 
 
 class LanguageModel(nn.Module):

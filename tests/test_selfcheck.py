@@ -1,4 +1,4 @@
-"""`stablenum check` passes, and each of its rows fails when the promise is broken."""
+"""Each row of `stablenum check` fails when its promise is broken. `.ci/run` sees that they all pass."""
 
 import jax
 import jax.numpy as jnp
@@ -40,11 +40,11 @@ def test_every_safe_function_has_a_singular_case_and_every_check_a_breakage():
     assert set(table.CHECKS.values()) - set(BREAKAGES) == {training.cost}
 
 
-@pytest.mark.slow
-def test_all_checks_pass(capsys):
+def test_a_pass_gives_what_a_bug_report_needs(monkeypatch, capsys):
+    monkeypatch.setattr(table, "CHECKS", {"the same run": checker.same_run})
     status, out = main(["check"]), capsys.readouterr().out
-    assert status == 0 and out.count("  ok  ") == len(table.CHECKS) - 1, out
-    assert all(text in out for text in (jax.__version__, jax.devices()[0].device_kind, "with lag=2"))
+    assert status == 0 and "the same run  ok" in out, out
+    assert jax.__version__ in out and jax.devices()[0].device_kind in out
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -254,13 +255,13 @@ class Evaluator:
         iteration = self.iteration
 
         def shard(operands: list[Box], state: Any, indices: list[jax.Array]) -> Any:
-            self.state, self.iteration = vary(state), list(indices)
+            self.state, self.iteration = vary(_unpacked(state)), list(indices)
             outs, self.state = self._leave(self.run(body, operands))
             self.merge(axes)
             specs = params["out_specs"]
             return [
                 self.unshard(out, unnamed_axes(spec, axes)) for out, spec in zip(outs, specs, strict=True)
-            ], (self.state)
+            ], _packed(self.state)
 
         whole = PartitionSpec()
         mapped = jax.shard_map(
@@ -272,14 +273,36 @@ class Evaluator:
             check_vma=params["check_vma"],
         )
         try:
-            outs, self.state = mapped(*self._leave(boxes), iteration)
+            operands, state = self._leave(boxes)
+            outs, state = mapped(operands, _packed(state), iteration)
         finally:
             self.iteration = iteration
+        self.state = _unpacked(state)
         return outs
 
     def unshard(self, box: Box, axes: tuple[Any, ...]) -> Box:
         """Makes a result of `shard_map` the same along the `axes` over which it is replicated."""
         return box
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Empty:
+    """Stands for an array with no elements, which crashes JAX 0.11 if it enters a `shard_map`."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+def _packed(state: Any) -> Any:
+    return jax.tree.map(lambda x: x if jnp.size(x) else _Empty(x.shape, x.dtype), state)
+
+
+def _unpacked(state: Any) -> Any:
+    def unpacked(x: Any) -> Any:
+        return jnp.zeros(x.shape, x.dtype) if isinstance(x, _Empty) else x
+
+    return jax.tree.map(unpacked, state, is_leaf=lambda x: isinstance(x, _Empty))
 
 
 def mapped_axes(node: Node) -> tuple[Any, ...]:

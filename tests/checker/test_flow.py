@@ -86,6 +86,7 @@ OPERATIONS = {
 }
 
 
+@pytest.mark.parametrize("driver", ["host", pytest.param("compiled", marks=pytest.mark.slow)], indirect=True)
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_rule(name, driver):
     operation = OPERATIONS[name]

@@ -34,8 +34,8 @@ PLACES = {
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("cause", FAULTS)
 def test_cause_and_phase(cause, place):
-    if "your" in cause and place == "a scan" and jax.__version_info__ < (0, 11):
-        pytest.skip("JAX 0.10 leaves no sign of a custom rule in a differentiated scan")
+    if "your" in cause and place == "a scan" and jax.__version_info__ < (0, 12):
+        pytest.skip("an older JAX leaves no sign of a custom rule in a differentiated scan")
     origin = failure(jax.value_and_grad(PLACES[place](FAULTS[cause])), np.zeros(2, np.float32)).report.origin
     assert (origin.cause, origin.phase) == (cause, "backward")
 
