@@ -90,6 +90,9 @@ class Meter:
         if is_whole and self is not self._on_one_device:
             with jax.set_mesh(None):
                 return self._on_one_device.tally(_one_copy(x))
+        is_on_the_cpu = self.kernels.uses_numpy and is_whole
+        if is_on_the_cpu and (found := tally.of_ordinary_array(np.asarray(x, jax.typeof(x).dtype))):
+            return found
         size, padding = np.size(x.stacked if isinstance(x, Shards) else x), 0
         if is_whole and size <= _PADDED_SIZES[-1]:
             padding = next(padded for padded in _PADDED_SIZES if size <= padded) - size
