@@ -7,6 +7,8 @@ import os
 import pathlib
 import platform
 import re
+import subprocess
+import sys
 
 import jax
 
@@ -36,6 +38,15 @@ def hardware() -> str:
     return f"{os.cpu_count()} cores of {name[1] if name else platform.machine()}"
 
 
+def measure(name: str, write: bool) -> None:
+    table = timing.markdown(SECTIONS[name]())
+    text = f"{SECTIONS[name].__doc__}. JAX {jax.__version__}, {hardware()}.\n\n{table}\n"
+    print(text, flush=True)
+    if write:
+        before, start, rest = PAGE.read_text().partition(f"<!-- {name} -->\n")
+        PAGE.write_text(f"{before}{start}{text}\n{rest[rest.index('<!-- end -->') :]}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="section", help=", ".join(SECTIONS))
@@ -43,13 +54,12 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"unknown section {unknown.pop()!r}: choose from {', '.join(SECTIONS)}")
+    if len(options.sections) == 1:
+        return measure(options.sections[0], options.write)
+    # Each gets a new process, so that what one leaves on the heap does not slow the next.
+    flags = ["--write"] if options.write else []
     for name in options.sections or SECTIONS:
-        table = timing.markdown(SECTIONS[name]())
-        text = f"{SECTIONS[name].__doc__}. JAX {jax.__version__}, {hardware()}.\n\n{table}\n"
-        print(text, flush=True)
-        if options.write:
-            before, start, rest = PAGE.read_text().partition(f"<!-- {name} -->\n")
-            PAGE.write_text(f"{before}{start}{text}\n{rest[rest.index('<!-- end -->') :]}")
+        subprocess.run([sys.executable, "-m", "benchmarks", name, *flags], check=True)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from benchmarks import timing
 from benchmarks.timing import Table
 
 SHAPE = 1024, 1024
-TURNS = 11
+TURNS = 25
 TURN_SECONDS = 0.015
 ROWS_PER_SEGMENT = 16
 

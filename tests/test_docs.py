@@ -20,11 +20,13 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page):
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "page"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/ranges.md"])
 def test_a_page_shows_what_its_example_prints(page, tmp_path, monkeypatch, capsys):
     code, (shown,) = "\n".join(blocks(ROOT / page, "python")), blocks(ROOT / page, "text")

@@ -211,6 +211,7 @@ def test_ignore_goes_by_keras_s_paths():
     assert np.isnan(model.get_weights()[0]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lag", [0, 3])
 def test_other_callbacks_read_and_set_the_weights(lag, tmp_path):
     class Shrink(keras.callbacks.Callback):
@@ -351,6 +352,7 @@ def test_what_it_cannot_do_is_refused(monkeypatch):
         sn.keras.Guard()
 
 
+@pytest.mark.slow
 def test_keras_is_optional():
     code = """import sys, stablenum as sn
 assert "keras" not in sys.modules

@@ -133,6 +133,7 @@ def _epsilons(params, x, labels):
     return -jnp.log(jax.nn.softmax(10 * z)[jnp.arange(8), labels] + 1e-8).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "params"),
     [

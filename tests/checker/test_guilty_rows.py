@@ -92,6 +92,7 @@ def test_a_buffer_that_the_loader_refills_is_not_taken_for_the_healthy_batch(lag
     assert caught.value.report.examples == (7,)
 
 
+@pytest.mark.slow
 @four_devices
 @pytest.mark.parametrize("donate", [(), (0, 1)])
 @pytest.mark.parametrize("place", [jnp.asarray, np.asarray, "sharded"])

@@ -361,6 +361,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_stabilize_is_suggested_exactly_when_it_cures(name):
     loss, cures = LOSSES[name]

@@ -114,6 +114,7 @@ def training(tx, dtype=jnp.float32):
     return step, run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tx", [optax.adam(1e-2), optax.adamw(optax.linear_schedule(0, 1e-2, 100))])
 def test_a_sudden_fault_in_healthy_training_has_no_growth(tx):
     step, run = training(tx)

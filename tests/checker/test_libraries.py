@@ -76,6 +76,7 @@ def snapshot(objects):
     return [jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x + 0 for x in leaves]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["jit", "donating", "partial", "cached", "lagging"])
 def test_nnx_steps_change_their_objects_unless_they_fail(style):
     ours, theirs = nnx_objects(), nnx_objects()
@@ -175,6 +176,7 @@ def test_equinox_filter_jit():
     assert blamed(step, model, BAD[0], 2).phase == "backward"
 
 
+@pytest.mark.slow
 def test_diffrax_raises_its_own_error_with_a_note():
     diffrax, eqx = pytest.importorskip("diffrax"), pytest.importorskip("equinox")
 
@@ -210,6 +212,7 @@ def test_lineax_raises_its_own_error_with_a_note():
     assert "b = jnp.log(b)" in caught.value.__notes__[-1]
 
 
+@pytest.mark.slow
 def test_numpyro_gives_the_path_into_the_library():
     numpyro = pytest.importorskip("numpyro")
 

@@ -39,6 +39,7 @@ def deep_loss(gates, x):
     return x.sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mapped", [False, pytest.param(True, marks=four_devices)])
 def test_a_deeper_model_compiles_no_more(mapped, host_only):
     counts, step = [], jax.grad(deep_loss)

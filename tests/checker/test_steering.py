@@ -162,6 +162,7 @@ def test_a_solver_that_rejects_a_nan_step_is_not_steered():
     assert any(o.primitive == "sqrt" for o in report.masked) and not report.steered, str(report)
 
 
+@pytest.mark.slow
 @four_devices
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_shards(kind):

@@ -11,6 +11,7 @@ SLACK = 1 if jax.default_backend() == "cpu" else 4
 ULPS = {"float16": (1, 1), "bfloat16": (1, 1), "float32": (6, 12), "float64": (6, 12)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dtype", [name if name == "float32" else pytest.param(name, marks=pytest.mark.slow) for name in ULPS]
 )

@@ -13,6 +13,7 @@ from tests.support import four_devices
 angle_and_gradients = jax.jit(jax.vmap(jax.value_and_grad(sn.safe_angle, (0, 1))))
 
 
+@pytest.mark.slow
 def test_vectors_in_line_or_zero_have_an_exact_angle_and_no_gradient():
     v = np.float32([3, -7, 11, 1234.5])
     a, b = np.float32([v, v, 5 * v, v, 0 * v, 0 * v]), np.float32([v, 3 * v, -7 * v, 0 * v, v, 0 * v])

@@ -58,6 +58,7 @@ def test_the_norm_and_the_direction_of_a_constant_zero_row():
     assert (norms.tolist(), directions.tolist()) == ([0, 4], [[0, 0], [0, 1]])
 
 
+@pytest.mark.slow
 @each_case
 def test_subnormals_that_are_kept_give_finite_results(case):
     """Either they count as zero, or the result is the true one, which float64 gives.

@@ -46,6 +46,7 @@ def test_finite_operands_give_no_nan_and_a_zero_cotangent_leaks_nothing(x, y):
             assert not np.any(gradients), case.name
 
 
+@pytest.mark.slow
 @seeded
 @given(matrices, matrices)
 def test_bounds_and_symmetries(x, y):

@@ -88,6 +88,7 @@ def test_dtypes_are_kept_with_64_bit_types_on(dtype):
     assert {leaf.dtype for leaf in jax.tree.leaves(results)} == {x.dtype}
 
 
+@pytest.mark.slow
 @each_case
 def test_types_and_shapes_follow_jax_numpy(case):
     typed = jax.eval_shape

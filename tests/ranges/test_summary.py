@@ -48,6 +48,7 @@ def test_it_is_strict_json_and_pickles(found):
     assert pickle.loads(pickle.dumps(found)) == found
 
 
+@pytest.mark.slow
 def test_the_plot_has_a_point_for_each_row(found, monkeypatch):
     pyplot = pytest.importorskip("matplotlib.pyplot")
     figure = found.plot("float8_e4m3fn")
