@@ -13,7 +13,7 @@ from jax.extend import core
 
 from stablenum._finite import widen
 from stablenum._jaxpr import source
-from stablenum._jaxpr.nodes import Node
+from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.sites import Site, holds_floats
 from stablenum._mesh import largest, manual_axes, spread_like
 from stablenum._primitives import Kind
@@ -140,6 +140,8 @@ class Trail:
             return Birthplace(
                 "constant", "", np.asarray(atom.val).dtype, at(self._replay, event.cause), way=way
             )
+        if element >= 0 and _is_closed_over(self._replay.body, event.cause, atom):
+            return self._closure(reader, operand, atom.aval, element, way)
         if maker is None or maker[0] not in self._run.kept or element < 0:
             return None
         if self._run.kept[maker[0]].region != self._run.kept[reader[0]].region:  # Elements are numbered anew.
@@ -149,6 +151,16 @@ class Trail:
         if isinstance(cause, Site):
             return self._input(cause, maker, element, way)
         return self._operation(cause, maker, element, sought, way)
+
+    def _closure(
+        self, reader: Maker, operand: int, aval: Any, element: int, way: tuple[str, ...]
+    ) -> Birthplace:
+        kept = self._run.kept[reader[0]]
+        kernel = self._run.kernels.get(_whole, None, kept.region, agreed=True)
+        nonzero, value = jax.device_get(kernel(kept.values[operand], np.int32(element)))
+        index = tuple(map(int, np.unravel_index(element % aval.size, aval.shape)))
+        name, numbers = f"{aval.dtype}[{','.join(map(str, aval.shape))}]", (_plain(value.item(), aval),)
+        return Birthplace("closure", name, aval.dtype, "", numbers, index if nonzero else None, way)
 
     def _input(
         self, site: Site, maker: Maker, element: int | None, way: tuple[str, ...]
@@ -200,9 +212,8 @@ class Trail:
         if passes and op.kind is not Kind.PRODUCT:
             moves = op.kind in (Kind.MOVE, Kind.IDENTITY) or node.name == "convert_element_type"
             longer = way if moves else (node.name, *way)
-            return self._follow(maker, hits[0], behind[hits[0]].element, sought, longer) or _as(
-                here, numbers=numbers
-            )
+            earlier = self._follow(maker, hits[0], behind[hits[0]].element, sought, longer)
+            return earlier if earlier or moves else _as(here, numbers=numbers)  # A move is no birthplace.
         if sought == "negative" and not holds_floats(aval) and node.name in ("add", "mul") and not hits:
             return _as(here, "wrapping", numbers)
         if (
@@ -228,6 +239,17 @@ class Trail:
         if node.name in ("concatenate", "stack"):  # Of what may be hundreds, one holds the element.
             return [i for i in [_joined_operand(node, element)] if holds_floats(avals[i])]
         return [0] if len(avals) == 1 else [i for i, aval in enumerate(avals) if holds_floats(aval)]
+
+
+def _is_closed_over(root: Body, node: Node, atom: Any) -> bool:
+    """Tells whether an operand of `node` is an array that the step closes over, perhaps through calls."""
+    while not isinstance(atom, core.Literal):
+        outer = node.parent
+        body = next(body for body in (outer.bodies if outer else [root]) if node in body.nodes)
+        if outer is None or not outer.is_call or atom not in body.invars:
+            return atom in body.constvars
+        node, atom = outer, outer.operands_of(body)[body.invars.index(atom)]
+    return False
 
 
 def _has_lost_constant(node: Node) -> bool:

@@ -16,16 +16,17 @@ class Birthplace:
     """Where the zero or the negative number came from that an operation could not take.
 
     Attributes:
-      how: "argument" and "constant" brought it in. The others are ways in which an operation made it.
-      name: the argument's path, or the operation's primitive.
+      how: "argument", "closure" and "constant" brought it in. In the other ways an operation made it.
+      name: the argument's path, the closed-over array's type, or the operation's primitive.
       place: in words, the operation's scope and line.
       numbers: the element there, or the operands that made it.
-      index: for an argument, the element. None if all its elements are zero.
+      index: for an argument or a closure, the element. None if all its elements are zero.
       way: the primitives that it then went through, less those that only move it.
     """
 
     how: Literal[
         "argument",
+        "closure",
         "constant",
         "underflow",
         "cancellation",

@@ -160,11 +160,12 @@ def birthplace_row(facts: Facts, born: Birthplace) -> tuple[str, str]:
     subject = "the divisor" if facts.primitive in ("div", "rem") and not facts.primal else "the operand"
     link = {(): "is", ("reduce_sum",): "is the sum of"}.get(born.way, "comes from")
     numbers = " and ".join(map(number, born.numbers))
-    if born.how == "argument":
+    if born.how in ("argument", "closure"):
+        what = f"`{born.name}`" if born.how == "argument" else f"a closed-over {born.name}"
         zeros = "False" if born.dtype == bool else "zeros"
         where = f" at {subscript(born.index)}" if born.index else ""
         which = f"all {zeros}" if born.index is None else f"{numbers}{where}"
-        return "Source", f"{subject} {link} `{born.name}`, which is {which}"
+        return "Source", f"{subject} {link} {what}, which is {which}"
     what = {
         "constant": "a constant",
         "cancellation": f"`{born.name}` of {numbers}",

@@ -377,6 +377,25 @@ def test_a_zero_is_followed_through_the_one_operand_of_a_join_that_holds_it(join
     assert "`parts/d`, which is 0 at [1,0]" in report.origin.details["Source"]
 
 
+@pytest.mark.parametrize("divide", [jnp.divide, jax.jit(lambda x, y: x / y)], ids=["inline", "in a call"])
+@pytest.mark.parametrize(
+    ("spread", "words"), [([2.0, 0.0, 1.0], "is 0 at [1]"), ([0.0, 0.0, 0.0], "is all zeros")]
+)
+@pytest.mark.parametrize("array", [np.array, jnp.array])
+def test_a_zero_is_followed_to_a_closed_over_array(divide, spread, words, array):
+    spread = array(spread, np.float32)
+    origin = origin_of(lambda x: divide(x, spread), jnp.ones((2, 3)))
+    assert origin.details["Source"] == f"the divisor is a closed-over float32[3], which {words}"
+
+
+def test_a_zero_that_cannot_be_followed_is_not_blamed_on_a_broadcast():
+    def step(x, spreads):
+        return jax.lax.map(lambda spread: x / spread, spreads)
+
+    origin = origin_of(step, jnp.ones((2, 3)), jnp.array([[2.0, 0.0, 1.0]]))
+    assert origin.cause == "division by zero" and "broadcast" not in origin.details.get("Source", "")
+
+
 def test_a_slope_at_an_underflow_gets_no_stand_in():
     x = np.float32(-200)
     hint = sn.diagnose(jax.grad(lambda x: jnp.log(jax.nn.sigmoid(x))), x).origin.hint
