@@ -24,7 +24,6 @@ from benchmarks import timing
 from benchmarks.timing import Table
 
 SHAPE = 1024, 1024
-TURNS = 25
 TURN_SECONDS = 0.015
 ROWS_PER_SEGMENT = 16
 
@@ -129,7 +128,7 @@ def compare(plain: Callable[[], Any], safe: Callable[[], Any]) -> tuple[float, f
     for call in (plain, safe):
         _seconds(call, 2)
     count = max(2, round(TURN_SECONDS / max(_seconds(plain, 3), 1e-5)))
-    turns = [(_seconds(plain, count), _seconds(safe, count)) for _ in range(TURNS)]
+    turns = [(_seconds(plain, count), _seconds(safe, count)) for _ in range(timing.TURNS)]
     return statistics.median(a for a, _ in turns), statistics.median(b / a for a, b in turns)
 
 

@@ -20,8 +20,10 @@ from stablenum._primitives import Kind
 from stablenum._replay import flow, operands, rules, tags
 from stablenum._replay.describe import at, position
 from stablenum._replay.host import HostOperations
+from stablenum._replay.kernels import Region
 from stablenum._replay.records import Event, Maker
 from stablenum._report.facts import Birthplace
+from stablenum._report.render import subscript
 
 Sought = Literal["zero", "negative"]
 _MOST_EVENTS = 32
@@ -152,29 +154,31 @@ class Trail:
             return self._input(cause, maker, element, way)
         return self._operation(cause, maker, element, sought, way)
 
+    def _read(self, x: Any, element: int, region: Region | None) -> tuple[bool, float]:
+        """Returns whether any element of `x` is not zero, and the value of this one."""
+        kernel = self._run.kernels.get(_whole, None, region, agreed=True)
+        nonzero, value = jax.device_get(kernel(x, np.int32(element)))
+        return bool(nonzero), value.item()
+
     def _closure(
         self, reader: Maker, operand: int, aval: Any, element: int, way: tuple[str, ...]
     ) -> Birthplace:
         kept = self._run.kept[reader[0]]
-        kernel = self._run.kernels.get(_whole, None, kept.region, agreed=True)
-        nonzero, value = jax.device_get(kernel(kept.values[operand], np.int32(element)))
+        nonzero, value = self._read(kept.values[operand], element, kept.region)
         index = tuple(map(int, np.unravel_index(element % aval.size, aval.shape)))
-        name, numbers = f"{aval.dtype}[{','.join(map(str, aval.shape))}]", (_plain(value.item(), aval),)
+        name, numbers = f"{aval.dtype}{subscript(aval.shape)}", (_plain(value, aval),)
         return Birthplace("closure", name, aval.dtype, "", numbers, index if nonzero else None, way)
 
     def _input(
         self, site: Site, maker: Maker, element: int | None, way: tuple[str, ...]
     ) -> Birthplace | None:
         kept = self._run.kept[maker[0]]
-        kernel = self._run.kernels.get(_whole, None, kept.region, agreed=True)
-        nonzero, value = jax.device_get(kernel(kept.outs[0], np.int32(element or 0)))
+        nonzero, value = self._read(kept.outs[0], element or 0, kept.region)
         if site.kind != "argument" or (nonzero and element is None):
             return None
         index = position(site, element or 0, None)[0] if nonzero or not site.aval.ndim else None
         name = self._replay.step.input_paths[site.slot]
-        return Birthplace(
-            "argument", name, site.aval.dtype, "", (_plain(value.item(), site.aval),), index, way
-        )
+        return Birthplace("argument", name, site.aval.dtype, "", (_plain(value, site.aval),), index, way)
 
     def _operation(
         self, node: Node, maker: Maker, element: int, sought: Sought, way: tuple[str, ...]

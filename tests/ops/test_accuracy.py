@@ -12,9 +12,7 @@ ULPS = {"float16": (1, 1), "bfloat16": (1, 1), "float32": (6, 12), "float64": (6
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "dtype", [name if name == "float32" else pytest.param(name, marks=pytest.mark.slow) for name in ULPS]
-)
+@pytest.mark.parametrize("dtype", ULPS)
 @pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)
 def test_worst_error(subject, dtype):
     if dtype == "float64" and jax.default_backend() == "tpu":
