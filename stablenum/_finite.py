@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from stablenum._mesh import is_in_host_memory, on_device, varying_axes
+from stablenum._mesh import on_device, reduced, varying_axes
 
 # Below this size a kernel's launch costs more than its work, so like arrays share one.
 _SMALL = 1 << 15
@@ -29,7 +29,7 @@ class Severity(enum.IntEnum):
 
 def widen(x: ArrayLike) -> jax.Array:
     """Returns `x` in device memory, and in float32 if it is narrower. Float8 supports few operations."""
-    x = on_device(jnp.asarray(x))
+    x = reduced(on_device(jnp.asarray(x)))
     if x.dtype.itemsize >= 4:
         return x
     wide = x.astype(jnp.float32)
@@ -66,15 +66,12 @@ _compiled_severity = jax.jit(severity)
 
 def read_severities(arrays: Sequence[ArrayLike]) -> list[Severity]:
     """Looks at concrete arrays one at a time, so that each shape is compiled once for all its arrays."""
-    found = [
-        _compiled_severity(x) if isinstance(x, jax.Array) and not is_in_host_memory(x) else host_severity(x)
-        for x in arrays
-    ]
+    found = [_compiled_severity(x) if isinstance(x, jax.Array) else host_severity(x) for x in arrays]
     return [Severity(int(x)) for x in jax.device_get(found)]
 
 
 def host_severity(x: ArrayLike) -> Severity:
-    """NumPy reads an array that is already in host memory with no copy, and compiles nothing."""
+    """Looks at a NumPy array or a Python number, which needs no device."""
     x = np.asarray(x)
     with np.errstate(invalid="ignore"):
         if np.isfinite(x).all():
@@ -146,9 +143,6 @@ def _scaled_mean_square(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def read_mean_square(x: ArrayLike) -> float:
     """Returns the mean of the squares of an array, also where they overflow its dtype."""
-    if isinstance(x, jax.Array) and not is_in_host_memory(x):
-        scale, mean = map(np.float64, jax.device_get(_scaled_mean_square(x)))
-    else:
-        scale, mean = np.float64(1), None
+    scale, mean = map(np.float64, jax.device_get(_scaled_mean_square(x)))
     with np.errstate(over="ignore"):
-        return float(np.mean(np.abs(np.asarray(x, np.complex128)) ** 2) if mean is None else mean * scale**4)
+        return float(mean * scale**4)

@@ -60,13 +60,12 @@ def on_device(x: jax.Array) -> jax.Array:
     return jax.device_put(x, space.Device) if jax.typeof(x).memory_space == space.Host else x
 
 
-def is_in_host_memory(x: jax.Array) -> bool:
-    device: Any = next(iter(x.sharding.device_set))
-    return x.is_fully_addressable and device.platform == "cpu"
-
-
-def is_on_one_cpu(x: jax.Array) -> bool:
-    return len(x.sharding.device_set) == 1 and is_in_host_memory(x)
+def reduced(x: jax.Array) -> jax.Array:
+    """Finishes a sum that the mesh has left unreduced. Only linear operations accept such an array."""
+    sharding = jax.typeof(x).sharding
+    if not (sharding.spec.unreduced or sharding.spec.reduced):
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P(*sharding.spec.partitions)))
 
 
 def with_sharding(x: jax.Array, sharding: jax.NamedSharding) -> jax.Array:

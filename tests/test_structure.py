@@ -34,3 +34,18 @@ def test_no_private_imports(private):
 def test_importing_loads_neither_flax_nor_orbax():
     code = "import sys, stablenum as sn; print({'flax', 'orbax'} & set(sys.modules), sn.linen.__name__)"
     assert finish(start_python("-c", code)).strip() == "set() stablenum.linen"
+
+
+def test_no_code_path_is_the_cpus_own():
+    """Most machines that run these tests have only a CPU, so what an accelerator runs must be the same."""
+    allowed = {
+        "_ops/shortcut.py",  # Its tests run the safe functions both ways.
+        "_replay/kernels.py",  # Compiler flags.
+        "_ranges/meter.py",  # Compiler flags.
+        "_selfcheck/training.py",  # The size of a model.
+    }
+    asks = re.compile(r"""["']cpu["']|\bcpu=|\.platform\b|default_backend\(\) *(==|!=|in |not )""")
+    found = {
+        path.relative_to(ROOT / "stablenum").as_posix() for path in SOURCES if asks.search(path.read_text())
+    }
+    assert found <= allowed

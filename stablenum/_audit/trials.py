@@ -46,8 +46,7 @@ class Trials:
         self._step, self._valid, self._flat = step, options.valid, step.flatten(step.bind(args, {}))
         self.example = self._flat.arrays
         self.plan = _plan(step, self._flat)
-        # With the step named as its executable, the runner compiles no other one to recycle buffers.
-        self._runner = Runner(step, Settings(step.policy), step.fn)
+        self._runner = Runner(step, Settings(step.policy))
         self.runs = self.refused = self.invalid = 0
         if not self._is_valid(self.example):
             raise ValueError(

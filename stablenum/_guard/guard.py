@@ -126,8 +126,7 @@ class Guard(Generic[P, R]):
         arrays = [x.copy() if type(x) is np.ndarray else x for x in call.flat.arrays]
         if self._settings.keep_inputs:
             self._exposed.update(i for i, x in enumerate(self._latest_inputs) if donation.is_gone(x))
-            ours = set(map(id, call.spares))
-            self._latest_inputs = [None if id(x) in ours else x for x in arrays]
+            self._latest_inputs = arrays
             exposed = [i for i in self._exposed if i < len(arrays) and not donation.is_gone(arrays[i])]
             arrays = donation.with_copies(arrays, exposed, None)
         call.flat = call.flat._replace(arrays=arrays)
@@ -143,14 +142,12 @@ class Guard(Generic[P, R]):
                 pending.clear()  # The calls after it ran on its bad state.
                 raise
             except BaseException as interrupt:
-                call.spares = ()  # The caller may never get the results.
                 interrupt.add_note(
                     f"Step {call.number} is not yet judged. The next call or .flush() does that."
                 )
                 raise
             pending.popleft()
             if error is None:
-                call.recycle(pending)
                 continue
             if self._settings.on_error is None or call.flat.objects:
                 pending.clear()  # They ran on its bad state, or their changes have just been undone.

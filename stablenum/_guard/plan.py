@@ -17,7 +17,6 @@ from stablenum._finite import Severity
 from stablenum._guard import monitor
 from stablenum._guard.batches import Batch
 from stablenum._guard.copies import Copies
-from stablenum._guard.recycling import Recycler
 from stablenum._replay.search import Explainer
 from stablenum._step.roles import Roles, guess_roles
 from stablenum._step.snapshot import Snapshot
@@ -50,7 +49,6 @@ class Plan:
       followed: the checks in which an infinity may be meant, so that the program tells the two kinds apart.
       excused: those in which any infinity passes.
       examined: the positions of the checked outputs in which an infinity calls for a look.
-      exact: those of them at which the recycler's executable takes that look itself.
       passed: how many calls have passed.
       healthy: the data of one of them.
     """
@@ -60,8 +58,6 @@ class Plan:
         self.followed: tuple[Check, ...] = ()
         self.excused: frozenset[Check] = frozenset()
         self.has_run = False
-        self.recycler: Recycler | None = None
-        self.exact: tuple[int, ...] = ()
         self.passed = 0
         self.healthy: Batch | None = None
         self._update()

@@ -6,20 +6,19 @@ import collections
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import checkify
 
-from stablenum import _compat, _finite
+from stablenum import _finite
 from stablenum._dump.folders import Folder
 from stablenum._finite import Severity
-from stablenum._guard import donation, recycling
+from stablenum._guard import donation
 from stablenum._guard.monitor import Seen
 from stablenum._guard.plan import Plan, measure
-from stablenum._guard.recycling import Recycler
 from stablenum._guard.settings import Settings
 from stablenum._replay.search import undisturbed
 from stablenum._step import nnx
@@ -41,7 +40,6 @@ class Call:
       exact: the severities of the outputs at some positions, if they were taken on the device.
       followed: the checks whose severities in `seen` leave out the infinities that are meant.
       recurs: False if it has failed, and has then passed on the same inputs.
-      spares: donated arguments that a later call may write into, once this one has passed.
     """
 
     flat: FlatCall
@@ -56,18 +54,10 @@ class Call:
     seen: Seen | None = None
     followed: tuple[Check, ...] = ()
     assertions: checkify.Error | None = None
-    spares: Sequence[jax.Array] = ()
     number: int = 0
     recurs: bool = True
     dump: Folder | None = None
     dump_problem: str | None = None
-
-    def recycle(self, unjudged: Iterable[Call]) -> None:
-        """Gives up the spares of a call that has passed, unless another still needs one."""
-        if self.spares and self.plan and self.plan.recycler:
-            in_use = (id(x) for call in unjudged for x in call.flat.arrays)
-            if set(map(id, self.spares)).isdisjoint(in_use):
-                self.plan.recycler.spares = self.spares
 
     @property
     def has_inputs(self) -> bool:
@@ -85,7 +75,6 @@ class Runner:
     def __init__(self, step: Step, settings: Settings, executable: Callable[..., Any] | None = None) -> None:
         self.step, self._settings = step, settings
         self._executable = executable or step.fn
-        self._may_recycle = settings.keep_inputs and executable is None and _compat.is_jit(step.fn)
         self._obstacles: dict[Layout, Untraceable] = {}
         self._warned = False
         self.pinned: dict[Layout, Plan] = {}
@@ -142,9 +131,7 @@ class Runner:
         if not plan.has_run and not self._settings.can_always_replay:
             with undisturbed():
                 plan.expect_infinities(arrays)
-        recycled, plan.has_run = self._run_recycling(call, plan), True
-        if recycled:
-            return
+        plan.has_run = True
         donated = step.placement.donated if self._settings.keep_inputs else ()
         given = donation.with_copies(arrays, donated, step.placement.inputs) if donated else arrays
         if plan.is_rewritten:
@@ -165,29 +152,6 @@ class Runner:
         exact = plan.examined if self._settings.lag else ()
         call.sums, severities = measure(exact, call.outputs)
         call.exact = exact, severities
-
-    def _run_recycling(self, call: Call, plan: Plan) -> bool:
-        if not self._may_recycle or plan.is_rewritten:
-            return False
-        step, layout = plan.step, call.flat.layout
-        if not plan.has_run and recycling.suits(step, call.flat.arrays):
-            exact = plan.examined if self._settings.lag else ()
-
-            def check(outs: list[jax.Array]) -> Any:
-                # The barrier keeps the compiler from fusing the check into the step.
-                return measure(exact, jax.lax.optimization_barrier([outs[c.position] for c in step.outputs]))
-
-            plan.recycler = Recycler(
-                step, lambda arrays: self._call(FlatCall(layout, arrays, None), None), check
-            )
-            plan.exact = exact
-        if not (plan.recycler and (ran := plan.recycler.run(call.flat.arrays))):
-            return False
-        call.result, (call.sums, severities), call.spares = ran
-        outs = jax.tree.leaves(call.result)
-        call.checks, call.outputs = step.outputs, [outs[check.position] for check in step.outputs]
-        call.exact = plan.exact, severities
-        return True
 
     def _call(self, flat: FlatCall, inputs: Inputs | None) -> Any:
         """Calls the user's own step on `inputs`, or else on the arrays of `flat`."""
@@ -302,7 +266,7 @@ class Runner:
         """Returns the plan of the trace that ran, which is a newer one if its cache has been cleared."""
         plan = call.plan
         assert plan is not None
-        if self.pinned or plan.is_rewritten or plan.recycler:  # These executables are made from the plan.
+        if self.pinned or plan.is_rewritten:  # These executables are made from the plan.
             return plan
         if (step := self.step.trace_in_use(call.flat, plan.step)) is plan.step:
             return plan

@@ -62,7 +62,6 @@ class Meter:
         self.kernels = Kernels(compiler_options).beside(arrays or ())
         quick = _UNOPTIMIZED_ON_CPU if jax.default_backend() == "cpu" else {}
         self._unoptimized = Kernels({**quick, **compiler_options}).beside(arrays or ())
-        self._unoptimized.uses_numpy = self.kernels.uses_numpy
         self.region: Region | None = None
         self._on_one_device = self if arrays is None else Meter(compiler_options, None)
 
@@ -77,11 +76,6 @@ class Meter:
     def apply(self, node: Node, signature: Signature, operands: list[Any]) -> list[Any]:
         sizes = (atom.aval.size for atom in (*node.eqn.invars, *node.eqn.outvars))
         small = node.op.kind is not Kind.OPAQUE and max(sizes, default=0) <= _SMALL_OPERATION
-        one = self._on_one_device
-        is_spread_over_cpus = one.kernels.uses_numpy and not self.kernels.uses_numpy
-        if small and is_spread_over_cpus and not self.region and _is_repeated(node, operands):
-            outs = one.compute(host_kernels.apply, signature, *map(_one_copy, operands), small=True)
-            return list(map(np.asarray, outs))
         return self.compute(host_kernels.apply, signature, *operands, small=small)
 
     def tally(self, x: Any) -> Tally:
@@ -90,9 +84,6 @@ class Meter:
         if is_whole and self is not self._on_one_device:
             with jax.set_mesh(None):
                 return self._on_one_device.tally(_one_copy(x))
-        is_on_the_cpu = self.kernels.uses_numpy and is_whole
-        if is_on_the_cpu and (found := tally.of_ordinary_array(np.asarray(x, jax.typeof(x).dtype))):
-            return found
         size, padding = np.size(x.stacked if isinstance(x, Shards) else x), 0
         if is_whole and size <= _PADDED_SIZES[-1]:
             padding = next(padded for padded in _PADDED_SIZES if size <= padded) - size
@@ -154,13 +145,6 @@ def _is_whole(x: Any) -> bool:
 
 def _one_copy(x: Any) -> Any:
     return x.addressable_data(0) if isinstance(x, jax.Array) else x
-
-
-def _is_repeated(node: Node, operands: Sequence[Any]) -> bool:
-    """Tells whether all devices would do the same arithmetic, and the type of its result names none."""
-    avals = [atom.aval for atom in (*node.eqn.invars, *node.eqn.outvars)]
-    is_plain = all(holds_floats(aval) and not aval.sharding.mesh.explicit_axes for aval in avals)
-    return node.op.kind is Kind.ELEMENTWISE and is_plain and all(map(_is_whole, operands))
 
 
 def _flattens_in_place(x: Any) -> bool:

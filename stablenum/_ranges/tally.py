@@ -117,23 +117,6 @@ def of_array(x: jax.Array) -> Tally:
     return Tally(top, top, jnp.zeros(0, jnp.int32), _count(places.astype(jnp.int32), _length(dtype)))
 
 
-def of_ordinary_array(x: np.ndarray) -> Tally | None:
-    """Gives the tally of `of_array` with no compilation, if each element is zero or a normal real number."""
-    if np.iscomplexobj(x):
-        return None
-    dtype = wide_dtype(x.dtype)
-    info, bits = np.finfo(dtype), np.abs(x.astype(dtype, copy=False)).ravel().view(_unsigned(dtype))
-    top = bits.max(initial=0)
-    bits -= 1  # A zero wraps around, to the last of the fields.
-    bits >>= info.nmant
-    fields = np.bincount(bits.view(f"int{info.bits}"), minlength=1 << (1 + info.nexp))
-    if fields[0] or not np.isfinite(as_float(top)):
-        return None
-    counts, first = np.zeros(_length(dtype)), FIRST_EXPONENT + info.nmant
-    counts[ZERO], counts[first:] = fields[-1], fields[: len(counts) - first]
-    return Tally(top, top, np.zeros(0, np.int32), counts)
-
-
 def _count(places: jax.Array, length: int) -> jax.Array:
     """Each device counts its own shard. Flattening `places` first could gather it."""
 

@@ -22,7 +22,6 @@ from stablenum._finite import Severity, host_severity
 from stablenum._jaxpr import decisions, effects
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.sites import Site, holds_floats, keeps_severity
-from stablenum._mesh import is_on_one_cpu
 from stablenum._primitives import Kind
 from stablenum._replay import clock, host_kernels, rules, tags
 from stablenum._replay.kernels import Filled, Kernel, Kernels, Region
@@ -90,14 +89,10 @@ class HostOperations(SiteEvaluator[Tagged]):
         """Returns to the host an array that is the same on all shards."""
         return np.asarray(self.kernels.get(fn, static, self.region, agreed=True)(*args))
 
-    def _is_readable(self, value: Any) -> bool:
-        is_numpy = isinstance(value, np.ndarray) and self.kernels.uses_numpy
-        return not self.region and (is_numpy or (isinstance(value, jax.Array) and is_on_one_cpu(value)))
-
     def severity(self, value: Any) -> int:
         if isinstance(value, Filled):
             return Severity.NAN
-        if self._is_readable(value) or not (self.region or isinstance(value, jax.Array)):
+        if not (self.region or isinstance(value, jax.Array)):  # A literal, or a NumPy argument.
             return host_severity(value)
         return int(self.read(host_kernels.worst_element, None, value))
 
@@ -288,12 +283,8 @@ class HostOperations(SiteEvaluator[Tagged]):
         bits = FOCUS | NAN if site in self.aim.outranking else NONE
         numbers = np.array([self._clock, width > 1, bits, *self._ranking], np.uint32)
         given, coarse = (box.value, box.tag, operands, numbers), self.options.coarse
-        if self._is_readable(box.value) and not coarse:
-            tag = self.compute(host_kernels.tag_result, rule, *given)
-            news = host_kernels.news_on_host(box.value, tag, self._clock)
-        else:
-            tag, summary = self.compute(host_kernels.tag_result_and_news, (rule, coarse), *given)
-            news = host_kernels.News(*np.asarray(summary.array))
+        tag, summary = self.compute(host_kernels.tag_result_and_news, (rule, coarse), *given)
+        news = host_kernels.News(*np.asarray(summary.array))
         if not news.worst:
             return box._replace(tag=None)
         if site:

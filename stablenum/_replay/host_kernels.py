@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from stablenum._finite import Severity, host_severity, severity, widen
+from stablenum._finite import Severity, severity, widen
 from stablenum._jaxpr.evaluate import bind_varying, select_lanes
 from stablenum._jaxpr.sites import holds_floats
 from stablenum._mesh import largest, manual_axes, spread_like, vary, with_sharding
@@ -106,13 +105,6 @@ def tag_result_and_news(
     lanes = News(tag, ~jnp.where(jnp.isnan(x), tag, NONE), _is_born(tag, numbers[0].astype(jnp.int32)), worst)
     news = tags.largest_together([spread_like(lane.astype(jnp.uint32), tag) for lane in lanes])
     return _gathered(coarse, tag), ForHost(largest(jnp.stack(news), manual_axes()))
-
-
-def news_on_host(out: jax.Array, tag: Tag, number: int) -> News:
-    """For arrays in host memory. Compiling that reduction would take as long as compiling the tags."""
-    found = np.asarray(tag)
-    least = found.min() if np.isnan(np.asarray(out)).all() else NONE
-    return News(found.max(), ~least, _is_born(found, np.int32(number)).any(), host_severity(out))
 
 
 def _is_born(tag: Any, number: Any) -> Any:

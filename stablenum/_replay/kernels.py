@@ -19,8 +19,7 @@ from jax.sharding import PartitionSpec
 
 from stablenum._jaxpr.evaluate import mapped_axes, unnamed_axes
 from stablenum._jaxpr.nodes import Node
-from stablenum._mesh import is_on_one_cpu, largest, spread_like, vary, varying_axes
-from stablenum._replay.numpy_kernels import NumpyKernel
+from stablenum._mesh import largest, spread_like, vary, varying_axes
 
 Kernel = Callable[..., Any]  # Takes one hashable argument, then pytrees of arrays.
 # Compiling is most of a replay's time, and one operation gains little from optimization.
@@ -151,7 +150,6 @@ def _build(
 
 
 _shared = functools.lru_cache(maxsize=4096)(_build)
-_in_numpy = functools.lru_cache(maxsize=4096)(NumpyKernel)
 
 
 def _zero_on(sharding: jax.NamedSharding) -> jax.Array:
@@ -167,7 +165,6 @@ class Kernels:
         self._loop_options = tuple(compiler_options.items())
         self._built: dict[Hashable, Callable[..., Any]] = {}
         self._anchor: jax.Array | None = None
-        self.uses_numpy = False
 
     def beside(self, arrays: Sequence[Any]) -> Kernels:
         """Returns these kernels, run on the devices of `arrays` even where they read none of them."""
@@ -177,9 +174,6 @@ class Kernels:
             placed._anchor = _zero_on(jax.NamedSharding(named[0].mesh, PartitionSpec()))
         elif shardings and len(devices := shardings[0].device_set) == 1:
             placed._anchor = jax.device_put(np.int8(0), *devices)
-        is_local = placed._anchor is None or is_on_one_cpu(placed._anchor)
-        is_plain = jax.default_backend() == "cpu" and not self._loop_options
-        placed.uses_numpy = is_local and is_plain and jax.sharding.get_abstract_mesh().empty
         return placed
 
     def get(
@@ -189,8 +183,6 @@ class Kernels:
         key = fn, static, region, agreed
         if (kernel := self._built.get(key)) is None:
             kernel = self._built[key] = _shared(*key, self._options)
-        if self.uses_numpy and not region:
-            kernel = _in_numpy(kernel)
         return functools.partial(kernel, self._anchor)
 
     def get_loop(self, fn: Kernel, static: Hashable, region: Region | None) -> Callable[..., Any]:
@@ -198,8 +190,4 @@ class Kernels:
         key = fn, static, region, False
         if key not in self._built:
             self._built[key] = _build(*key, self._loop_options)
-        kernel, anchor = self._built[key], self._anchor
-        if anchor is not None and self.uses_numpy:
-            # Each mixture of NumPy's arrays and JAX's would compile anew.
-            return lambda *args: kernel(anchor, *jax.device_put(args, anchor.sharding))
-        return functools.partial(kernel, anchor)
+        return functools.partial(self._built[key], self._anchor)

@@ -12,9 +12,7 @@ def replays(monkeypatch):
     return calls
 
 
-@pytest.fixture(
-    params=["host", *(pytest.param(name, marks=pytest.mark.slow) for name in ("no numpy", "compiled"))]
-)
+@pytest.fixture(params=["host", pytest.param("compiled", marks=pytest.mark.slow)])
 def driver(request, monkeypatch):
     """Leaves one way to replay, so that the other cannot cover for it."""
 
@@ -25,6 +23,4 @@ def driver(request, monkeypatch):
             pytest.fail(f"The {request.param} replay found nothing: {self.notes}")
         raise Unsuited("this test is of the other")
 
-    if request.param == "no numpy":  # As for large arrays, and on an accelerator.
-        monkeypatch.setattr("stablenum._replay.kernels._in_numpy", lambda kernel: kernel)
     monkeypatch.setattr(OriginSearch, "_from_host" if request.param == "compiled" else "_compiled", refuse)

@@ -86,7 +86,6 @@ OPERATIONS = {
 }
 
 
-@pytest.mark.parametrize("driver", ["host", pytest.param("compiled", marks=pytest.mark.slow)], indirect=True)
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_rule(name, driver):
     operation = OPERATIONS[name]

@@ -84,7 +84,7 @@ def test_huge_finite_outputs_are_no_failure(replays):
 
 
 @pytest.mark.parametrize("lag", [0, 2])
-def test_large_donated_buffers_are_reused_but_never_those_of_a_failing_call(lag):
+def test_the_donated_buffers_of_a_failing_call_stay_alive(lag):
     step = sn.guard(jax.jit(lambda w, x: w + jnp.sqrt(x), donate_argnums=0), lag=lag)
     states = [jnp.zeros(1 << 16)]
     step(states[0], 1.0)  # The same state twice, as in a warm-up.
@@ -92,19 +92,6 @@ def test_large_donated_buffers_are_reused_but_never_those_of_a_failing_call(lag)
         for x in (1.0, 1.0, 1.0, 1.0, -1.0, 1.0):
             states.append(step(states[-1], x).block_until_ready())
     assert (caught.value.inputs[0][0] == 4).all()
-    assert any(w.is_deleted() for w in states[:4]) == (jax.default_backend() == "cpu")
-
-
-def test_a_buffer_that_is_unjudged_returned_or_unread_is_not_reused(monkeypatch):
-    monkeypatch.setattr("stablenum._guard.guard._is_ready", lambda call: False)
-    bare = jax.jit(lambda w, same, unread, x: (w + jnp.sqrt(x), same), donate_argnums=(0, 1, 2))
-    step, (state, *others) = sn.guard(bare, lag=1), (jnp.ones(1 << 16) for _ in range(3))
-    step(state, *others, 1.0)
-    bad, _ = step(state, *others, -1.0)
-    with pytest.raises(sn.NonFiniteError) as caught:
-        step(bad, *map(jnp.copy, others), 1.0)
-    assert (caught.value.inputs[0][0] == 1).all() and caught.value.report.origin.primitive == "sqrt"
-    assert not any(x.is_deleted() for x in others)
 
 
 def test_as_a_method():

@@ -18,7 +18,6 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import stablenum as sn
-from stablenum._guard import donation
 from tests.support import blamed, mesh
 
 ROWS, WHOLE = (NamedSharding(mesh((jax.device_count(),)), spec) for spec in (P("data"), P()))
@@ -312,15 +311,3 @@ def test_checked_may_close_over_a_traced_value():
         return sn.checked(lambda x: jnp.log(x * w), locate=True)(jnp.ones(2))[0]
 
     assert jax.jit(run)(-1.0).report().origin.cause == "log of a negative number"
-
-
-def test_a_donating_step_copies_its_state_once_at_most_on_a_cpu(monkeypatch):
-    copies, with_copies = [], donation.with_copies
-    monkeypatch.setattr(donation, "with_copies", lambda *args: copies.append(1) or with_copies(*args))
-    step = sn.guard(
-        jax.jit(jax.grad(lambda w, n: (w * w * n).sum(), (0, 1), allow_int=True), donate_argnums=0)
-    )
-    w = jnp.ones(1 << 16)
-    for _ in range(4):
-        w, _ = step(w, 1)
-    assert (w == 16).all() and len(copies) == (1 if jax.default_backend() == "cpu" else 4)

@@ -1,4 +1,4 @@
-"""Both ways to count an array's exponents, against `math.frexp`."""
+"""The count of an array's exponents, against `math.frexp`."""
 
 import math
 
@@ -19,20 +19,13 @@ def expected_counts(x, length):
     return counts
 
 
-@pytest.mark.parametrize("count", [tally.of_array, tally.of_ordinary_array], ids=["compiled", "numpy"])
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64])
-def test_each_element_is_counted_at_its_exponent(count, dtype):
+def test_each_element_is_counted_at_its_exponent(dtype):
     info, rng = jnp.finfo(dtype), np.random.default_rng(0)
     powers = np.exp2(rng.uniform(info.minexp + 1, info.maxexp - 1, 200)) * rng.choice([-1, 1], 200)
     x = np.array([*powers, 0.0, -0.0, 1.0, -2.0, 3.0, -float(info.max)]).astype(dtype).reshape(2, -1)
     before = x.copy()
     with jax.enable_x64(True):
-        found = jax.tree.map(np.asarray, count(x))
+        found = jax.tree.map(np.asarray, tally.of_array(x))
     np.testing.assert_array_equal(found.counts, expected_counts(before, len(found.counts)))
     assert tally.as_float(found.largest) == float(info.max) and x.tobytes() == before.tobytes()
-
-
-@pytest.mark.parametrize("odd", [np.nan, -np.inf, 1e-40, 1j])
-def test_numpy_leaves_other_numbers_to_the_kernel(odd):
-    x = np.array([1.0, odd], np.complex64 if isinstance(odd, complex) else np.float32)
-    assert tally.of_ordinary_array(x) is None
