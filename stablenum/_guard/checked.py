@@ -39,7 +39,6 @@ class Located(NamedTuple):
 
     followed: Followed
     read: Read
-    unrepairable: jax.Array
 
 
 @functools.partial(
@@ -117,13 +116,12 @@ class Status:
     def _origin(self) -> tuple[Origin | None, list[str]]:
         if self._replay is None or self._located is None:
             return None, ["For the origin, pass locate=True or give this step's inputs to sn.diagnose."]
-        replay, (followed, read, unrepairable) = self._replay, self._located
+        replay, (followed, read) = self._replay, self._located
         seen = followed.reached()
         if seen.element and followed.log.site >= 0:
             site = replay.sites.all[followed.log.site]
-            repairable = not (unrepairable or seen.unrepairable)
             notes = [*replay.notes(Options(), True, True), *findings.notes_on(replay, followed)]
-            fault = Fault(site, read.operands, read.iteration.tolist(), repairable=repairable)
+            fault = Fault(site, read.operands, read.iteration.tolist())
             return describe(replay, fault), notes
         if seen.worst and not seen.worst & tags.COMPUTED:
             return None, [
@@ -239,7 +237,7 @@ def _failures(checks: Sequence[Check], outs: list[jax.Array], alarms: jax.Array)
 
 
 def _locate(replay: Replay, ok: jax.Array, inputs: ReplayInputs) -> Located:
-    """After a failure, three runs: for what `stabilize` would leave, for the site, and for its element."""
+    """After a failure, two runs: one finds the site, and one its element."""
     follow = jax.jit(functools.partial(compiled.follow, replay, Options(), False))
 
     def query(*args: Any, **kwargs: Any) -> Query:
@@ -248,21 +246,17 @@ def _locate(replay: Replay, ok: jax.Array, inputs: ReplayInputs) -> Located:
     def blank(shapes: Any) -> Any:
         return vary(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
 
-    def next_run(
-        number: jax.Array, carry: tuple[Query, Followed, jax.Array]
-    ) -> tuple[Query, Followed, jax.Array]:
+    def next_run(_: jax.Array, carry: tuple[Query, Followed]) -> tuple[Query, Followed]:
         followed = follow(carry[0], inputs)
-        seen, is_overview = followed.reached(), number == 1
-        focus = jnp.where(is_overview & (seen.next_fault > 0), tags.decode(seen.next_fault), -1)
-        return vary((query(focus), followed, carry[2] | seen.unrepairable))
+        fault = followed.reached().next_fault
+        return vary((query(jnp.where(fault > 0, tags.decode(fault), -1)), followed))
 
     @jax.jit
     def run() -> Located:
-        first = query(ranking=tags.BY_REPAIR)
-        start = first, blank(follow.eval_shape(first, inputs)), vary(jnp.uint32(0))
-        _, followed, unrepairable = lax.fori_loop(0, 3, next_run, start)
+        first = query()
+        _, followed = lax.fori_loop(0, 2, next_run, (first, blank(follow.eval_shape(first, inputs))))
         read = compiled.read(replay, Options(), frozenset(replay.sites.all), None, followed.target(), inputs)
-        return vary(Located(followed, read, unrepairable))
+        return vary(Located(followed, read))
 
     # The step's collectives need every shard, so all run the replay if any failed.
     failed = largest((~ok).astype(jnp.int32), manual_axes()) > 0

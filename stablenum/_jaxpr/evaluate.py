@@ -51,7 +51,7 @@ class Evaluator:
 
     def __init__(self, state: Any = ()) -> None:
         self.state = state
-        self.iteration: list[jax.Array] = []
+        self.iteration: list[Any] = []  # Arrays under a trace, and Python integers on the host.
         self._traceback: Any = None
 
     # What a subclass overrides.

@@ -59,30 +59,12 @@ class Phases:
         self._needed: set[Node] = set()
         self._primals: dict[Any, Node] = {}
         self._forward: set[Any] = set()
-        self._cotangents: dict[Node, tuple[int, ...]] = {}
         self._hoisted = _hoisted(body)
-        self._find_cotangents(body, set())
         self._find_needed(body, [True] * len(body.jaxpr.outvars))
         self._classify(body, False, {})
 
     def is_backward(self, node: Node | None) -> bool:
         return node in self._backward
-
-    def tangents(self, node: Node) -> tuple[int, ...]:
-        """Returns the positions of the operands that may be a tangent or a cotangent."""
-        if node not in self._backward:
-            return ()
-        return self._cotangents.get(node) or tuple(range(len(node.eqn.invars)))
-
-    def _find_cotangents(self, body: Body, known: set[int]) -> None:
-        """A cotangent is what a transposed equation made. `known` holds the ids of such variables."""
-        for node in body.nodes:
-            self._cotangents[node] = tuple(i for i, atom in enumerate(node.eqn.invars) if id(atom) in known)
-            for inner in node.bodies:
-                pairs = zip(node.operands_of(inner), inner.invars, strict=True)
-                self._find_cotangents(inner, {id(var) for atom, var in pairs if id(atom) in known})
-            if _direction(node) == "transposed":
-                known.update(map(id, node.eqn.outvars))
 
     def primal(self, node: Node) -> str | None:
         """Names the primitive or function whose derivative a backward node is part of, if that is known."""

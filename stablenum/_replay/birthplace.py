@@ -88,7 +88,9 @@ def _behind(
     def depends_on(tag: jax.Array) -> jax.Array:
         if rule.row.flow != "elementwise" and not rule.selects:
             given = [tag if i == operand else None for i in range(len(values))]
-            tag = flow.inherited(rule.row, flow.Operation(rule.eqn, values, given, outs))[slot]
+            tag = flow.inherited(rule.row, flow.Operation(rule.eqn, values, given, outs), measures=False)[
+                slot
+            ]
         return _pick(tag, out, element)
 
     first, other = (depends_on(jnp.where(mask, numbered, tags.NONE)) for mask in (hit, ~hit))

@@ -28,7 +28,7 @@ from stablenum._primitives import Kind
 from stablenum._replay import clock, operands, rules, tags
 from stablenum._replay.operands import NEVER, Operands, Reader
 from stablenum._replay.replay import RAISED, Options, Replay, ReplayInputs, SiteEvaluator, loop_depth
-from stablenum._replay.tags import FOCUS, NONE, Ranking, Reached, Tag
+from stablenum._replay.tags import FOCUS, NONE, Reached, Tag
 from stablenum._step.traced import Check
 
 
@@ -42,7 +42,6 @@ class Query(NamedTuple):
 
     focus: ArrayLike = np.int32(-1)
     counts_iterations: ArrayLike = np.int32(1)
-    ranking: Ranking = Ranking()
 
 
 class Log(NamedTuple):
@@ -161,8 +160,8 @@ class FollowFaults(SiteEvaluator[Tagged]):
     def source(self, site: Site, box: Tagged) -> Tagged:
         if self.inputs_finite and site.kind == "argument":
             return box
-        rule, ranking = rules.SiteRule(site.kind), self.query.ranking
-        return Tagged(box.value, rules.tag_result(rule, box.value, None, [], self._stamp(site), ranking))
+        rule = rules.SiteRule(site.kind)
+        return Tagged(box.value, rules.tag_result(rule, box.value, None, [], self._stamp(site)))
 
     def operate(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
         clock.tick(from_host=False)
@@ -170,21 +169,19 @@ class FollowFaults(SiteEvaluator[Tagged]):
         outs, sites = self.apply(node, values), self.sites.results[node]
         if node.op.kind is Kind.IDENTITY or keeps_severity(node):
             return [Tagged(out, same_tag(tag, out)) for out, tag in zip(outs, given, strict=False)]
-        (rule, site_rule), ranking = self.replay.rules(node), self.query.ranking
+        rule, site_rule = self.replay.rules(node)
         arrays, problem = list(map(_array_or_zero, values)), rules.Problem()
         found: list[Tag | None] = [None] * len(outs)
         if any(tag is not None for tag in given):
-            found, problem = rules.inherited_tags(
-                rule, arrays, given, list(map(_array_or_zero, outs)), ranking
-            )
+            found, problem = rules.inherited_tags(rule, arrays, given, list(map(_array_or_zero, outs)))
         if sites and (problem or not node.op.flow):
             self._note_inexact(next(iter(sites.values())), given, problem)
-        needed = arrays if site_rule.reads_operands else []
+        needed = arrays if site_rule.writes else []
         for slot, out in enumerate(self._twin(node, values) or outs):
             passes = node.op.kind is not Kind.MOVE or problem
             if slot in sites or (passes and found[slot] is not None and holds_floats(jax.typeof(out))):
                 stamp = self._stamp(sites[slot]) if slot in sites else rules.Stamp(0, 0, NONE)
-                found[slot] = rules.tag_result(site_rule, out, found[slot], needed, stamp, ranking)
+                found[slot] = rules.tag_result(site_rule, out, found[slot], needed, stamp)
         return [Tagged(*pair) for pair in zip(outs, found, strict=True)]
 
     def _note_inexact(self, site: Site, given: list[Tag | None], problem: rules.Problem) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 from stablenum import _compat
 from stablenum._jaxpr import source
 from stablenum._jaxpr.nodes import Node, variables
+from stablenum._jaxpr.phases import is_differentiated
 from stablenum._jaxpr.sites import Site
 from stablenum._jaxpr.source import Frame
 from stablenum._replay import tags
@@ -40,7 +41,6 @@ class Fault:
 
     Attributes:
       sharding: that of the site's result, where the jaxpr does not give it.
-      repairable: whether `stabilize` would remove every bad output.
     """
 
     site: Site
@@ -48,7 +48,6 @@ class Fault:
     iteration: Sequence[int] | jax.Array
     sharding: jax.sharding.Sharding | None = None
     became_nan_at: Node | None = None
-    repairable: bool = False
     birthplace: Birthplace | None = None
 
 
@@ -77,7 +76,7 @@ def describe(replay: Replay, fault: Fault) -> Origin:
         entry=via[0] if via else "",
         backward=backward,
         primal=primal,
-        peak=None if np.isnan(read.peak) else float(read.peak),
+        peak=None if math.isnan(read.peak) else float(read.peak),
         argument=argument,
         sizes=_indexed_sizes(node),
         birthplace=fault.birthplace,
@@ -118,7 +117,9 @@ def describe(replay: Replay, fault: Fault) -> Origin:
         shard=shard,
         cause=cause,
         details=details,
-        hint=" ".join(filter(None, (hint and f"{hint}.", _STABILIZE if fault.repairable else ""))),
+        hint=" ".join(
+            filter(None, (hint and f"{hint}.", _STABILIZE if node and is_differentiated(node) else ""))
+        ),
     )
 
 

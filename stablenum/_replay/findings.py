@@ -113,11 +113,8 @@ class HostFindings(Findings):
         if birth.inexact:
             self.notes.append(inexact_note(*birth.inexact))
         became_nan = any(arrival.worst & tags.NAN for arrival in arrivals if arrival.faults)
-        repairable = not any(arrival.unrepairable for arrival in arrivals) and not any(
-            arrival.unrepairable for arrival in self._run(ranking=tags.BY_REPAIR).arrivals.values()
-        )
         turned = birth.became_nan_at if became_nan else None
-        return [dataclasses.replace(first, became_nan_at=turned, repairable=repairable), *others]
+        return [dataclasses.replace(first, became_nan_at=turned), *others]
 
     def masked(self) -> list[Fault]:
         """Reads the first faults that reach no check, not even behind an earlier one."""
@@ -227,8 +224,8 @@ class CompiledFindings(Findings):
         self.infinite = {check for check, row in rows.items() if row.worst}
         self.patterns = dict(zip(replay.step.outputs, map(int, self._overview.patterns), strict=True))
 
-    def _run(self, focus: int, **changes: Any) -> Followed:
-        query = Query(np.int32(focus), np.int32(self._counts_iterations), **changes)
+    def _run(self, focus: int) -> Followed:
+        query = Query(np.int32(focus), np.int32(self._counts_iterations))
         return jax.device_get(self._follow(query, self._inputs))
 
     def faults(self) -> list[Fault]:
@@ -251,9 +248,7 @@ class CompiledFindings(Findings):
                 read(jax.device_get(run.target(not self._counts_iterations)), self._inputs)
             )
             faults.append(Fault(site, found.operands, found.iteration, shardings.get(site)))
-        repairable = not self._overview.reached().unrepairable
-        repairable = repairable and not self._run(-1, ranking=tags.BY_REPAIR).reached().unrepairable
-        return [dataclasses.replace(faults[0], repairable=repairable), *faults[1:]]
+        return faults
 
     def _is_sharded(self) -> bool:
         given = [x.sharding for x in self._inputs.arrays if isinstance(x, jax.Array)]

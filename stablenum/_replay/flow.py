@@ -17,8 +17,8 @@ from stablenum._jaxpr.evaluate import bind
 from stablenum._jaxpr.nodes import Body, Equation, variables
 from stablenum._mesh import largest, manual_axes, spread_like, vary
 from stablenum._primitives import Kind, Op
-from stablenum._replay import tags
-from stablenum._replay.tags import NONE, Ranking, Tag
+from stablenum._replay import spread, tags
+from stablenum._replay.tags import NONE, Tag
 from stablenum._tree import is_inexact
 
 
@@ -27,15 +27,14 @@ class Operation(NamedTuple):
 
     Attributes:
       tags: those of each operand. None for one that carries none, as an index does.
-      tangents: the operands that may be tangents or cotangents. Empty in the forward phase.
+      zeros_absorb: whether, in a product, an element that meets nothing but zeros loses its tag.
     """
 
     eqn: Equation
     values: list[jax.Array]
     tags: list[Any]
     outs: list[jax.Array]
-    tangents: tuple[int, ...] = ()
-    ranking: Ranking = Ranking()
+    zeros_absorb: bool = False
 
 
 Rule = Callable[[Operation], list[Any]]
@@ -64,28 +63,12 @@ def _move(op: Operation, **changes: Any) -> list[Any]:
 
 def _extremum(rule: Rule, sign: int, op: Operation) -> list[Any]:
     """Lets a maximum (sign 1) or a minimum (-1) ignore the infinities that lost."""
-    if jnp.iscomplexobj(op.outs[0]) and rule in (_reduce, _together):  # Here even a NaN can lose.
-        out = jnp.expand_dims(op.outs[0], op.eqn.params["axes"]) if rule is _reduce else op.outs[0]
-        pairs = zip(op.values, op.tags, strict=True)
-        return rule(
-            op._replace(tags=[t if t is None else jnp.where(_same(x, out), t, NONE) for x, t in pairs])
-        )
     loser = -sign * jnp.inf
     winners = [
         None if tag is None else jnp.where(widen(x) == loser, NONE, tag)
         for x, tag in zip(op.values, op.tags, strict=True)
     ]
     return [jnp.where(widen(op.outs[0]) == loser, rule(op)[0], rule(op._replace(tags=winners))[0])]
-
-
-def _same(x: jax.Array, y: jax.Array) -> jax.Array:
-    real, imag = ((a == b) | (jnp.isnan(a) & jnp.isnan(b)) for a, b in ((x.real, y.real), (x.imag, y.imag)))
-    return real & imag
-
-
-def _or_wider(op: Operation, exact: Tag, wider: Tag) -> list[Any]:
-    """For a kernel that may multiply by zeros outside the structure, and so spread a NaN further."""
-    return [jnp.where((exact == 0) & jnp.isnan(widen(op.outs[0])), wider, exact)]
 
 
 def _together(op: Operation) -> list[Any]:
@@ -107,7 +90,7 @@ def _variadic(op: Operation) -> list[Any]:
     reducer = Body(params["jaxpr"])
     chooses = only_chooses(op.eqn)
 
-    def spread(i: int, result: int) -> Tag:
+    def from_operand(i: int, result: int) -> Tag:
         if "dimensions" not in params:
             return tags.merge([_window(op._replace(tags=[op.tags[i]]))[0], op.tags[count + i]])
         tag, x = op.tags[i], widen(op.values[i])
@@ -118,7 +101,7 @@ def _variadic(op: Operation) -> list[Any]:
 
     def tag_of(result: int) -> Tag | None:
         sources = [result] if chooses else _operands_behind(reducer, result)
-        parts = [spread(i, result) for i in sources if op.tags[i] is not None]
+        parts = [from_operand(i, result) for i in sources if op.tags[i] is not None]
         return tags.merge(parts) if parts else None
 
     return list(map(tag_of, range(count)))
@@ -176,16 +159,13 @@ def _top_k(op: Operation) -> list[Any]:
 
 
 def _contracted(op: Operation, side: int, shared: Sequence[Sequence[int]]) -> Tag:
-    """Returns the tags of one factor of a product. `shared` lists the axes that the factors have in common.
-
-    In a derivative, an element that meets nothing but zeros is a leak that `stabilize` stops.
-    """
+    """Returns the tags of one factor of a product. `shared` lists the axes that the factors have in common."""
     tag, other = op.tags[side], op.values[1 - side]
     mine, theirs = shared[side], shared[1 - side]
-    if 1 - side not in op.tangents or [tag.shape[a] for a in mine] != [other.shape[b] for b in theirs]:
+    if not op.zeros_absorb or [tag.shape[a] for a in mine] != [other.shape[b] for b in theirs]:
         return tag
     live = _onto((widen(other) != 0).astype(jnp.uint32), theirs, tag, mine)
-    return tags.mark_repairable(tag, live == 0, op.ranking)
+    return jnp.where(live == 0, NONE, tag)
 
 
 def _dot(op: Operation) -> list[Any]:
@@ -203,7 +183,9 @@ def _dot(op: Operation) -> list[Any]:
 
 def _scaled_dot(op: Operation) -> list[Any]:
     """The scales have the axes of the factors, with fewer elements along the contracted ones."""
-    halves = [op._replace(values=op.values[i : i + 2], tags=op.tags[i : i + 2], tangents=()) for i in (0, 2)]
+    halves = [
+        op._replace(values=op.values[i : i + 2], tags=op.tags[i : i + 2], zeros_absorb=False) for i in (0, 2)
+    ]
     return [tags.merge([_dot(half)[0] for half in halves if _floats(half)])]
 
 
@@ -224,14 +206,9 @@ def _ragged_dot(op: Operation) -> list[Any]:
     member = (ends - sizes[..., None, :] <= rows) & (rows < ends)
     leading = [*batch[0], *(contracting[0] if ragged in contracting[0] else free)][: sizes.ndim - 1]
 
-    def spread(member: jax.Array) -> Tag:
-        within = [*leading, ragged, "group"]
-        parts = [
-            _masked(op.tags[i], names[i], member, within, result) for i in (0, 1) if op.tags[i] is not None
-        ]
-        return tags.merge([spread_like(part, op.outs[0]) for part in parts])
-
-    return _or_wider(op, spread(member), spread(jnp.ones_like(member)))
+    within = [*leading, ragged, "group"]
+    parts = [_masked(op.tags[i], names[i], member, within, result) for i in (0, 1) if op.tags[i] is not None]
+    return [tags.merge([spread_like(part, op.outs[0]) for part in parts])]
 
 
 def _masked(
@@ -301,10 +278,7 @@ def _triangular_solve(op: Operation) -> list[Any]:
         _top(read, [read.ndim - (1 if left != transposed else 2)]), -1 if left else -2
     )
     own = jnp.maximum(equations, right)
-    exact = lax.cummax(own, along, reverse=(lower != transposed) != left)
-    # A kernel that multiplies by the inverse spreads a NaN of the right side over the whole vector.
-    vector, anywhere = (jnp.max(tag, along, keepdims=True, initial=NONE) for tag in (right, own))
-    return _or_wider(op, exact, jnp.where(vector > 0, vector, anywhere))
+    return [lax.cummax(own, along, reverse=(lower != transposed) != left)]
 
 
 def _tridiagonal_solve(op: Operation) -> list[Any]:
@@ -313,8 +287,7 @@ def _tridiagonal_solve(op: Operation) -> list[Any]:
     batch = list(range(out.ndim - 2))
     columns = [*batch, out.ndim - 1]
     matrix = [_onto(tag, batch, out, batch) for tag in (below[..., 1:], middle, above[..., :-1])]
-    corners = [_onto(tag, batch, out, batch) for tag in (below, above)]
-    return _or_wider(op, tags.merge([*matrix, _onto(right, columns, out, columns)]), tags.merge(corners))
+    return [tags.merge([*matrix, _onto(right, columns, out, columns)])]
 
 
 def _collective(op: Operation) -> list[Any]:
@@ -399,8 +372,18 @@ RULES: dict[str, Rule] = {
 }
 
 
-def inherited(row: Op, op: Operation) -> list[Any]:
-    """Returns the tag that each result inherits, or None for zeros."""
+# These rules name every element that a result may depend on. The kernel decides which of them it does.
+_BOUNDS = ("matrix", "fft", "unpool")
+# These name the elements that it must depend on. A kernel may also multiply a NaN by zeros outside that
+# structure, as OpenBLAS's Haswell solver and a convolution by Winograd's method do.
+_MAY_SPREAD_FURTHER = ("triangular_solve", "tridiagonal_solve", "ragged_dot", "convolution")
+
+
+def inherited(row: Op, op: Operation, measures: bool = True) -> list[Any]:
+    """Returns the tag that each result inherits, or None for zeros.
+
+    With `measures`, the operation itself is run to settle what its structure leaves open.
+    """
     if not _floats(op):
         return [None] * len(op.outs)
     # XLA would take seconds to fold a reduction of blank tags, so products do without them.
@@ -411,5 +394,11 @@ def inherited(row: Op, op: Operation) -> list[Any]:
         pairs = zip(op.values, op.tags, floats, strict=True)
         op = op._replace(tags=[tags.blank(x) if tag is None and real else tag for x, tag, real in pairs])
     rule = RULES[row.flow] if row.flow else _default
-    found = _extremum(rule, row.extremum, op) if row.extremum else rule(op)
-    return [None if tag is None else spread_like(tag, out) for tag, out in zip(found, op.outs, strict=True)]
+    is_complex_choice = row.kind is Kind.CHOICE and bool(row.extremum) and jnp.iscomplexobj(op.outs[0])
+    found = _extremum(rule, row.extremum, op) if row.extremum and not is_complex_choice else rule(op)
+    found = [None if tag is None else spread_like(tag, out) for tag, out in zip(found, op.outs, strict=True)]
+    # The derivative of max pooling takes one element of each window, and complex orderings can drop a NaN.
+    is_bound = row.flow in _BOUNDS or is_complex_choice or (row.flow == "window" and len(op.values) > 1)
+    if not (measures and (is_bound or row.flow in _MAY_SPREAD_FURTHER)):
+        return found
+    return spread.measured(op.eqn, op.values, op.tags, op.outs, found, is_bound)

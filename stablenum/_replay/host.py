@@ -27,7 +27,7 @@ from stablenum._replay import clock, host_kernels, rules, tags
 from stablenum._replay.kernels import Filled, Kernel, Kernels, Region
 from stablenum._replay.records import Aim, Arrival, Birth, Event, Kept, Maker, Tagged, spoilt, spreads_nan
 from stablenum._replay.replay import Options, Replay, ReplayInputs, SiteEvaluator, is_muted
-from stablenum._replay.tags import FOCUS, NAN, NONE, Ranking, Reached
+from stablenum._replay.tags import FOCUS, NAN, NONE, Reached
 from stablenum._step.traced import Check
 
 MOST_ORIGINS = 8
@@ -66,9 +66,7 @@ class HostOperations(SiteEvaluator[Tagged]):
         self.worst: dict[Check | Site | Node, Severity] = {}
         self.worst.update(dict.fromkeys(replay.decisions if aim.finds_masked else (), Severity.INFINITE))
         self.skipped_with_faults = False
-        self._ranks_by_repair = aim.ranking != Ranking()
         self._may_fill = not (options.coarse or aim.outranking)
-        self._ranking = np.array(aim.ranking, np.uint32)
         self._clock, self._last_event = 0, max(aim.keep) if aim.stops else math.inf
 
     def go(self) -> None:
@@ -209,7 +207,7 @@ class HostOperations(SiteEvaluator[Tagged]):
             return results
         found, problem = self._inherit(node, boxes, outs) if tagged else ([None] * len(outs), "")
         site_rule = self.replay.rules(node)[1]
-        needed = values if site_rule.reads_operands else []
+        needed = values if site_rule.writes else []
         for slot, tag in enumerate(found):
             results[slot] = results[slot]._replace(tag=tag)
             if holds_floats(avals[slot]) and avals[slot].size and (tag is not None or slot in sites):
@@ -244,20 +242,14 @@ class HostOperations(SiteEvaluator[Tagged]):
             or (tag := max(whole)) < max(box.largest for box in boxes if box.tag is not None)
         ):
             return None
-        # A zero in a cotangent would make the fault repairable there.
-        tangents = [boxes[i] for i in self.replay.rules(node)[0].tangents]
-        return (
-            None
-            if tag & tags.UNREPAIRABLE and not all(isinstance(box.tag, Filled) for box in tangents)
-            else tag
-        )
+        return tag
 
     def _inherit(self, node: Node, boxes: list[Tagged], outs: list[Any]) -> tuple[list[Any], str]:
         rule = self.replay.rules(node)[0]
         tagged = [
             (box.tag, atom) for box, atom in zip(boxes, node.eqn.invars, strict=True) if box.tag is not None
         ]
-        if rule.row.kind is Kind.ELEMENTWISE and not rule.absorbs and len(tagged) == 1:
+        if rule.row.kind is Kind.ELEMENTWISE and len(tagged) == 1:
             ((tag, atom),), out = tagged, node.eqn.outvars[0].aval
             if holds_floats(atom.aval) and holds_floats(out) and atom.aval.shape == out.shape:
                 return [tag], ""
@@ -266,7 +258,7 @@ class HostOperations(SiteEvaluator[Tagged]):
             [box.tag for box in boxes],
             (rule, self.options.coarse),
         )
-        return self.compute(host_kernels.inherited_tags, static, values, given, outs, self._ranking)
+        return self.compute(host_kernels.inherited_tags, static, values, given, outs)
 
     def _finish(
         self,
@@ -281,7 +273,7 @@ class HostOperations(SiteEvaluator[Tagged]):
         assert box.maker is not None
         width = self._width(site, box.maker) if site else 1
         bits = FOCUS | NAN if site in self.aim.outranking else NONE
-        numbers = np.array([self._clock, width > 1, bits, *self._ranking], np.uint32)
+        numbers = np.array([self._clock, width > 1, bits], np.uint32)
         given, coarse = (box.value, box.tag, operands, numbers), self.options.coarse
         tag, summary = self.compute(host_kernels.tag_result_and_news, (rule, coarse), *given)
         news = host_kernels.News(*np.asarray(summary.array))
@@ -289,10 +281,10 @@ class HostOperations(SiteEvaluator[Tagged]):
             return box._replace(tag=None)
         if site:
             self.worst[site] = max(self.worst.get(site, Severity.FINITE), Severity(news.severity))
-        if site and news.born and not self._ranks_by_repair:
+        if site and news.born:
             self.births.append(Birth(site, box.maker, tuple(map(int, self.iteration)), self._clock, width))
             self._clock += width
-        if node and news.worst & tags.FAULT and not self._ranks_by_repair:
+        if node and news.worst & tags.FAULT:
             self._follow(node, news.worst, problem)
         if node and news.worst == ~news.not_least and news.worst & NAN and self._may_fill:
             aval = node.eqn.outvars[box.maker[1]].aval
@@ -356,8 +348,7 @@ class HostOperations(SiteEvaluator[Tagged]):
             value, tag = (np.float32(np.nan), box.tag.element) if isinstance(box.tag, Filled) else box[:2]
             seen = Reached(*self.read(host_kernels.reached, static, value, tag, after))
             arrival.worst = max(arrival.worst, seen.worst)
-            arrival.unrepairable |= bool(seen.unrepairable)
-            if not seen.next_fault or self._ranks_by_repair:
+            if not seen.next_fault:
                 return
             birth = self._birth_of(seen.next_fault)
             element = int(tags.decode(seen.next_fault)) - birth.number

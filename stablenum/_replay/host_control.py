@@ -118,7 +118,7 @@ class HostReplay(HostOperations):
                 if done == loop.length:
                     break
             self._check_effort()
-            self.iteration.append(loop.position(done))  # type: ignore[arg-type]
+            self.iteration.append(loop.position(done))
             outs = self._iterate_once(loop, consts, carry, xs)
             self.iteration.pop()
             if outs is None:

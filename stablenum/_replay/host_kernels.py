@@ -18,7 +18,7 @@ from stablenum._jaxpr.sites import holds_floats
 from stablenum._mesh import largest, manual_axes, spread_like, vary, with_sharding
 from stablenum._replay import operands, rules, skipping, tags
 from stablenum._replay.kernels import ForHost
-from stablenum._replay.tags import NONE, Ranking, Tag
+from stablenum._replay.tags import NONE, Tag
 
 
 def apply(signature: rules.Signature, *values: jax.Array) -> list[jax.Array]:
@@ -60,11 +60,10 @@ def inherited_tags(
     values: list[jax.Array],
     given: list[Tag | None],
     outs: list[jax.Array],
-    ranking: jax.Array,
 ) -> tuple[list[Tag | None], rules.Problem]:
     rule, coarse = static
     given = [_spread(coarse, x, tag) for x, tag in zip(values, given, strict=True)]
-    found, problem = rules.inherited_tags(rule, values, given, outs, Ranking(*ranking))
+    found, problem = rules.inherited_tags(rule, values, given, outs)
     return [_gathered(coarse, tag) for tag in found], problem
 
 
@@ -86,10 +85,10 @@ class News(NamedTuple):
 def tag_result(
     site: rules.SiteRule, out: jax.Array, tag: Tag | None, values: list[jax.Array], numbers: jax.Array
 ) -> Tag:
-    """`numbers` holds a stamp and a ranking, as each array costs a transfer to every device."""
+    """`numbers` holds the fields of a `Stamp` in one array, as each array costs a transfer to every device."""
     number, stride = numbers[:2].astype(jnp.int32)
     stamp = rules.Stamp(number, stride, numbers[2])
-    return rules.tag_result(site, out, tag, values, stamp, Ranking(*numbers[3:]))
+    return rules.tag_result(site, out, tag, values, stamp)
 
 
 def tag_result_and_news(

@@ -14,7 +14,7 @@ from stablenum._jaxpr.sites import Site, holds_floats
 from stablenum._primitives import Kind
 from stablenum._replay import rules
 from stablenum._replay.kernels import Filled, Region
-from stablenum._replay.tags import NONE, Ranking
+from stablenum._replay.tags import NONE
 
 Maker = tuple[int, int]  # Which event of the run made a value, and which of its results that is.
 
@@ -108,7 +108,6 @@ class Aim:
     finds_masked: bool = False
     numbered: frozenset[Maker] | None = None
     outranking: frozenset[Site] = frozenset()
-    ranking: Ranking = dataclasses.field(default_factory=Ranking)
     keep: frozenset[int] = frozenset()
     stops: bool = False
 
@@ -123,6 +122,5 @@ class Arrival:
     """
 
     worst: int = 0
-    unrepairable: bool = False
     faults: dict[Birth, int] = dataclasses.field(default_factory=dict)
     pattern: int | None = None

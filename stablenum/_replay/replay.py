@@ -64,7 +64,7 @@ class Replay:
 
     def rules(self, node: Node) -> tuple[Rule, SiteRule]:
         if node not in self._rules:
-            self._rules[node] = rules_for(node, self.sites, self.phases)
+            self._rules[node] = rules_for(node, self.sites)
         return self._rules[node]
 
     def signature(self, node: Node) -> Signature:

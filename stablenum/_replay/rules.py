@@ -4,30 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from stablenum import _compat
 from stablenum._finite import widen
-from stablenum._jaxpr import source
 from stablenum._jaxpr.evaluate import bind
 from stablenum._jaxpr.nodes import Equation, Node
-from stablenum._jaxpr.phases import Phases
 from stablenum._jaxpr.sites import SiteKind, Sites, holds_floats
 from stablenum._mesh import spread_like
-from stablenum._primitives import UNKNOWN, Kind, Op, op_of
+from stablenum._primitives import UNKNOWN, Kind, Op
 from stablenum._replay import flow, tags
-from stablenum._replay.tags import COMPUTED, FAULT, NONE, UNREPAIRABLE, Ranking, Tag
+from stablenum._replay.tags import COMPUTED, FAULT, NONE, Tag
 
 _FLAGS = {"written": NONE, "argument": FAULT, "closure": FAULT}
-
-# Where `stabilize` would keep a fault from being born at an operation.
-Repair = Literal["never", "always", "at a zero numerator", "at a zero or a NaN"]
 
 
 class Signature:
@@ -52,15 +46,11 @@ class Rule:
     Attributes:
       row: its row in the table of primitives, cut down to what that depends on.
       signature: None if the primitive and its parameters make no difference.
-      tangents: the operands that may be tangents or cotangents.
-      absorbs: whether, under `stabilize`, a zero in one of those would stop a NaN in the other.
       selects: whether the first operand is a predicate, whose tags can stand in for a constant's.
     """
 
     row: Op
     signature: Signature | None
-    tangents: tuple[int, ...]
-    absorbs: bool
     selects: bool
 
     @property
@@ -68,7 +58,7 @@ class Rule:
         return self.signature and self.signature.eqn
 
 
-ELEMENTWISE = Rule(Op(Kind.ELEMENTWISE, "elementwise"), None, (), False, False)
+ELEMENTWISE = Rule(Op(Kind.ELEMENTWISE, "elementwise"), None, False)
 
 
 class SiteRule(NamedTuple):
@@ -82,23 +72,14 @@ class SiteRule(NamedTuple):
 
     kind: SiteKind | None
     copies: bool = True
-    repair: Repair = "never"
     writes: tuple[int, int] | None = None
 
-    @property
-    def reads_operands(self) -> bool:
-        return self.repair != "never" or self.writes is not None
 
-
-def rules_for(node: Node, sites: Sites, phases: Phases) -> tuple[Rule, SiteRule]:
+def rules_for(node: Node, sites: Sites) -> tuple[Rule, SiteRule]:
     op, name, constants = node.op, node.name, sites.constants[node]
-    tangents = tuple(i for i in phases.tangents(node) if name != "div" or i == 0)
-    absorbs = bool(tangents) and name in ("mul", "div")
     rule = Rule(
         Op(op.kind, op.flow, op.extremum),
-        None if op.flow == "elementwise" else Signature(node.eqn),
-        tangents if absorbs or op.kind is Kind.PRODUCT else (),
-        absorbs,
+        None if op.flow == "elementwise" and not op.extremum else Signature(node.eqn),
         name == "select_n",
     )
     kind = next((site.kind for site in sites.results[node].values()), None)
@@ -106,23 +87,7 @@ def rules_for(node: Node, sites: Sites, phases: Phases) -> tuple[Rule, SiteRule]
     writes = None
     if name in ("mul", "add", "sub") and "written" in constants:  # As in `inf * ones` and `zeros - inf`.
         writes = 1 - constants.index("written"), 1 if name == "mul" else 0
-    repair = _repair(node, phases) if kind and phases.is_backward(node) else "never"
-    return rule, SiteRule(kind, copies, repair, writes)
-
-
-def _repair(node: Node, phases: Phases) -> Repair:
-    primal = op_of(phases.primal(node) or "")
-    if primal.flow == "matrix" and node.name == "triangular_solve":
-        return "always"
-    if not (node.op.pole or node.name in ("pow", "rem")):
-        return "never"
-    if any(
-        _compat.is_custom_vjp_frame(f.function) for level in node.lineage() for f in source.own_frames(level)
-    ):
-        return "never"  # Its singular points are the author's to define.
-    if primal.pole:  # Only a zero cotangent, as from a dropped branch, makes a pole harmless.
-        return "at a zero numerator" if node.name == "div" else "never"
-    return "at a zero or a NaN"
+    return rule, SiteRule(kind, copies, writes)
 
 
 class Stamp(NamedTuple):
@@ -139,9 +104,7 @@ class Problem(str):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def tag_result(
-    site: SiteRule, out: jax.Array, tag: Tag | None, values: list[jax.Array], stamp: Stamp, ranking: Ranking
-) -> Tag:
+def tag_result(site: SiteRule, out: jax.Array, tag: Tag | None, values: list[jax.Array], stamp: Stamp) -> Tag:
     """Returns the tags of one result from those that it inherits, and blames the site for the rest.
 
     An argument or a constant is a result that inherits nothing. `values` are needed only if the rule says so.
@@ -149,28 +112,24 @@ def tag_result(
     own = jnp.asarray(NONE)
     if site.kind:
         number = jnp.minimum(tags.elements(out) * stamp.stride + stamp.number, tags.LAST)
-        own = tags.encode(number) | stamp.bits | (_FLAGS.get(site.kind, FAULT | COMPUTED) | UNREPAIRABLE)
-    if site.repair != "never":
-        own = tags.mark_repairable(own, _repairable(site.repair, values, out), ranking)
+        own = tags.encode(number) | stamp.bits | _FLAGS.get(site.kind, FAULT | COMPUTED)
     copies = abs(widen(values[site.writes[0]])) == site.writes[1] if site.writes else site.copies
-    return tags.pass_on(out, tag, own, copies, ranking)
+    return tags.pass_on(out, tag, own, copies)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def inherited_tags(
-    rule: Rule, values: list[jax.Array], given: list[Tag | None], outs: list[jax.Array], ranking: Ranking
+    rule: Rule, values: list[jax.Array], given: list[Tag | None], outs: list[jax.Array]
 ) -> tuple[list[Tag | None], Problem]:
     """Returns what each result inherits from the tags that the operands were `given`."""
     if not any(holds_floats(jax.typeof(out)) for out in outs):
         return [_tag_predicate(rule, given, out) for out in outs], Problem()
     floats = [tag if holds_floats(jax.typeof(x)) else None for x, tag in zip(values, given, strict=True)]
-    found, problem = inherit(rule, flow.Operation(rule.eqn, values, floats, outs, rule.tangents, ranking))
+    found, problem = inherit(rule, flow.Operation(rule.eqn, values, floats, outs))
     if rule.selects and (tested := given[0]) is not None:
         # `where(isnan(x), nan, y)` passes on the fault of `x`. Only a healthy test makes a new one.
         tested = spread_like(jnp.where(tested >= FAULT, tested & ~tags.NAN | COMPUTED, NONE), outs[0])
         found = [tested if tag is None else jnp.where(tag == 0, tested, tag) for tag in found]
-    if rule.absorbs and (tag := found[0]) is not None:
-        found = [tags.mark_repairable(tag, _any_zero([values[i] for i in rule.tangents]), ranking)]
     return found, problem
 
 
@@ -191,13 +150,3 @@ def _tag_predicate(rule: Rule, given: list[Tag | None], out: jax.Array) -> Tag |
     if rule.row.kind is Kind.LOGIC and rule.row.flow == "reduce":
         return jnp.max(known[0], rule.eqn.params["axes"], initial=NONE)
     return bind(rule.eqn, known)[0] if rule.row.flow == "move" and len(given) == 1 else None
-
-
-def _any_zero(operands: Sequence[ArrayLike]) -> jax.Array:
-    return functools.reduce(jnp.logical_or, [widen(x) == 0 for x in operands])
-
-
-def _repairable(repair: Repair, values: Sequence[ArrayLike], out: ArrayLike) -> ArrayLike:
-    if repair == "at a zero numerator":
-        return _any_zero(values[:1])
-    return True if repair == "always" else _any_zero(values) | jnp.isnan(widen(out))

@@ -24,7 +24,7 @@ from stablenum._primitives import Kind
 from stablenum._replay import clock, flow, tags
 from stablenum._replay.compiled import Tagged, same_tag
 from stablenum._replay.replay import Options, Replay, ReplayInputs, SiteEvaluator
-from stablenum._replay.tags import NONE, Ranking, Tag
+from stablenum._replay.tags import NONE, Tag
 from stablenum._step.traced import Check
 
 _AXIS_PARAMETERS = ("axes", "dimension", "axis", "reduction_dimension")
@@ -157,7 +157,7 @@ def _passed_on(node: Node, values: list[jax.Array], given: list[Tag | None], out
         live = [
             x if tag is None else (widen(x) != 0) | (tag > 0) for x, tag in zip(values, carried, strict=True)
         ]
-        operation = operation._replace(values=live, tangents=(0, 1), ranking=Ranking(repairable=NONE))
+        operation = operation._replace(values=live, zeros_absorb=True)
     indices = [tag for i, tag in enumerate(given) if i not in data and tag is not None]
     return [
         _unless_absorbed(

@@ -1,6 +1,6 @@
 """A tag is 32 bits beside one element of a float array, which say where its value went bad.
 
-    NAN | FAULT | COMPUTED | FOCUS | inverted number (27 bits) | UNREPAIRABLE
+    NAN | FAULT | COMPUTED | FOCUS | inverted number (28 bits)
 
 An element inherits the largest tag among its operands. So a NaN outranks an infinity, a fault outranks
 an infinity that the user wrote, a lower number outranks a higher one, and 0, which XLA pads with anyway,
@@ -30,18 +30,17 @@ NAN = np.uint32(1 << 31)
 FAULT = np.uint32(1 << 30)  # Clear on an infinity that the user wrote.
 COMPUTED = np.uint32(1 << 29)  # Clear on a mere copy of a constant or an argument.
 FOCUS = np.uint32(1 << 28)  # Set on the faults that one run is to follow past all others.
-UNREPAIRABLE = np.uint32(1)  # Clear where `stabilize` would remove the value.
-LAST = (1 << 27) - 2  # The highest number, so that no tag is 0.
-NUMBER = np.uint32(FOCUS - 2)
+NUMBER = np.uint32(FOCUS - 1)
+LAST = (1 << 28) - 3  # The highest number, so that no tag has all its bits clear or all set.
 
 
 def encode(number: Any) -> Any:
     """Encodes a number, or an array of them, that is at most LAST."""
-    return ((LAST + 1 - number) * 2).astype(np.uint32)
+    return (LAST + 1 - number).astype(np.uint32)
 
 
 def decode(tag: Any) -> Any:
-    return LAST + 1 - ((tag & NUMBER) >> 1).astype(np.int32)
+    return LAST + 1 - (tag & NUMBER).astype(np.int32)
 
 
 def merge(tags: Sequence[ArrayLike]) -> Tag:
@@ -56,7 +55,7 @@ def blank(like: ArrayLike) -> Tag:
 def by_value(x: ArrayLike) -> Tag:
     """Returns tags that know no history: any NaN is a fault, and any infinity is blameless."""
     x = widen(x)
-    return jnp.where(jnp.isnan(x), NAN | FAULT, jnp.where(jnp.isfinite(x), NONE, UNREPAIRABLE))
+    return jnp.where(jnp.isnan(x), NAN | FAULT, jnp.where(jnp.isfinite(x), NONE, np.uint32(1)))
 
 
 def explains(tag: Tag, out: ArrayLike) -> jax.Array:
@@ -64,18 +63,7 @@ def explains(tag: Tag, out: ArrayLike) -> jax.Array:
     return tag > jnp.where(jnp.isnan(widen(out)), FAULT - 1, NONE)
 
 
-class Ranking(NamedTuple):
-    """The bits that a NaN gains, and those that a value keeps once `stabilize` would remove it."""
-
-    nan: ArrayLike = NAN | COMPUTED
-    repairable: ArrayLike = ~UNREPAIRABLE
-
-
-# Ranks so that no fault that `stabilize` would leave can hide behind one that it removes.
-BY_REPAIR = Ranking(COMPUTED, FAULT | COMPUTED | np.uint32(2))
-
-
-def pass_on(out: ArrayLike, tag: Tag | None, own: ArrayLike, copies: ArrayLike, ranking: Ranking) -> Tag:
+def pass_on(out: ArrayLike, tag: Tag | None, own: ArrayLike, copies: ArrayLike) -> Tag:
     """Returns the tags of `out`, from those of its operands or else the operation's `own`.
 
     `copies` tells where the operation only passes a value on, so that an intended infinity stays so.
@@ -85,12 +73,8 @@ def pass_on(out: ArrayLike, tag: Tag | None, own: ArrayLike, copies: ArrayLike, 
     if copies is not True:
         result |= COMPUTED if copies is False else jnp.where(copies, NONE, COMPUTED)  # type: ignore[operator]
     return jnp.where(
-        jnp.isfinite(x), NONE, jnp.where(jnp.isnan(x), lax.bitwise_or(result, ranking.nan), result)
+        jnp.isfinite(x), NONE, jnp.where(jnp.isnan(x), lax.bitwise_or(result, NAN | COMPUTED), result)
     )
-
-
-def mark_repairable(tag: Tag, where: ArrayLike, ranking: Ranking) -> Tag:
-    return jnp.where(where, tag & ranking.repairable, tag)
 
 
 def elements(like: ArrayLike) -> jax.Array:
@@ -135,13 +119,11 @@ class Reached(NamedTuple):
       worst: the largest tag.
       next_fault: the encoded number of the earliest fault after a given one, or 0.
       element: the largest tag in focus, or 0.
-      unrepairable: whether `stabilize` would leave a fault there.
     """
 
     worst: Any
     next_fault: Any
     element: Any
-    unrepairable: Any
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -149,6 +131,6 @@ def reached(allow_inf: bool, tag: Tag, after: ArrayLike) -> jax.Array:
     """Returns the fields of `Reached`. `after` is an encoded number, which may be in focus."""
     alarming = jnp.where(tag & (NAN if allow_inf else COMPUTED) != 0, tag, NONE)
     number = alarming & (NUMBER | FOCUS)
-    lanes = Reached(tag, jnp.where(number < after, number, NONE), number, alarming & UNREPAIRABLE)
+    lanes = Reached(tag, jnp.where(number < after, number, NONE), number)
     found = Reached(*largest_together(lanes))
     return jnp.stack(found._replace(element=jnp.where(found.element >= FOCUS, found.element, NONE)))

@@ -51,6 +51,18 @@ OPERATIONS = {
     "solve": lambda x: jnp.linalg.solve(jnp.eye(4) + 1, x),
     "clamp": lambda x: lax.clamp(0.0, x, 9.0),
     "top_k": lambda x: lax.top_k(x, 4)[0],
+    "complex_maximum": lambda x: lax.max(x[0, :1] + 0j, x[3, 2:3] + 0j).real,
+    "complex_minimum": lambda x: lax.min(x[0, :1] + 0j, x[3, 2:3] + 0j).real,
+    "complex_cummin": lambda x: lax.cummin(x.ravel() + 0j).real,
+    "complex_pool": lambda x: lax.reduce_window(x + 0j, -np.inf + 0j, lax.max, (4, 3), (1, 1), "VALID").real,
+    "cholesky_of_one_triangle": lambda x: lax.linalg.cholesky(
+        x[::-1, ::-1].T + 9 * jnp.eye(4), symmetrize_input=False
+    ),
+    "max_pool_tangent": lambda x: jax.jvp(
+        lambda y: lax.reduce_window(y, -np.inf, lax.max, (4, 4), (1, 1), "VALID"),
+        (jnp.zeros((4, 4)).at[3, 2].set(1),),
+        (x,),
+    )[1],
     "approx_top_k": lambda x: lax.approx_max_k(x, 4)[0],
     "cummax": lambda x: lax.cummax(x, 1),
     "max_pool": lambda x: _pool(x, -np.inf, lax.max),

@@ -17,7 +17,7 @@ import stablenum as sn
 from stablenum._primitives import OPS
 from stablenum._report import causes, hints
 from stablenum._report.facts import Facts
-from tests.support import all_finite, assert_close, failure
+from tests.support import assert_close, failure
 
 ZERO, MASKED, BIG = jnp.zeros(2), jnp.full(2, -jnp.inf), jnp.array([1.0, 1e25])
 ABOVE_ONE, IDS = ZERO + np.nextafter(np.float32(1), 2), jnp.array([1, 1])
@@ -345,28 +345,6 @@ def test_an_index_out_of_range_is_shown_as_it_was_given(label, advice):
     )
     assert "out of range" in origin.cause and advice in origin.hint
     assert origin.operands == tuple(sorted([1, label]))
-
-
-DATA = jnp.array([[1.0, 2.0], [jnp.nan, 0.0]])
-LOSSES = {
-    "dropped branch": (lambda x: jnp.where(x > 0, jnp.sqrt(x - 1), x).sum(), True),
-    "kept branch": (lambda x: jnp.where(x >= 0, jnp.sqrt(x - 1), x).sum(), False),
-    "dropped pole": (lambda x: jnp.where(x > 0, jnp.log(x), x).sum(), True),
-    "kept pole": (lambda x: jnp.log(x).sum(), False),
-    "masked row": (lambda x: (DATA @ x)[0], True),
-    "kept row": (lambda x: (DATA @ x).sum(), False),
-    "slope overflows": (lambda x: lax.rsqrt(x + 1e-30).sum(), False),
-    "singular, then a worse fault": (lambda x: jnp.sqrt(x).sum() + lax.rsqrt(x + 1e-30).sum(), False),
-    "repeated eigenvalues": (lambda x: jnp.linalg.eigh(jnp.diag(x))[1].sum(), True),
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", LOSSES)
-def test_stabilize_is_suggested_exactly_when_it_cures(name):
-    loss, cures = LOSSES[name]
-    assert all_finite(jax.jit(jax.grad(sn.stabilize(loss)))(ZERO)) == cures
-    assert ("sn.stabilize" in failure(jax.grad(loss), ZERO).report.origin.hint) == cures
 
 
 @pytest.mark.parametrize("join", [jnp.concatenate, jnp.stack])
