@@ -5,6 +5,7 @@ An upgrade could change any of these with no error, so `tests/test_compat.py` tr
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,13 @@ from jax.extend import core
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     """Returns a jaxpr and its constants. On JAX 0.10 only a `ClosedJaxpr` has any."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def with_results(closed: Any, outvars: Sequence[Any]) -> Any:
+    """Returns a jaxpr like `closed`, with the same constants, that returns `outvars`."""
+    jaxpr, consts = open_jaxpr(closed)
+    changed = jaxpr.replace(outvars=list(outvars), debug_info=jaxpr.debug_info.with_unknown_names())
+    return changed if jaxpr is closed else core.ClosedJaxpr(changed, consts)
 
 
 def scan_arity(eqn: core.JaxprEqn) -> tuple[int, int]:
@@ -46,6 +54,35 @@ def jit_params(traced: jax.stages.Traced) -> dict[str, Any]:
 def pruned_equation(arguments: tuple[Any, ...]) -> core.JaxprEqn:
     """Finds the equation among the arguments of a dead-code rule, of which JAX 0.12 has one more."""
     return next(x for x in arguments if isinstance(x, core.JaxprEqn))
+
+
+def keep_unused(trace: Any, tracer: Any) -> None:
+    """Has partial evaluation keep the equation behind `tracer`, as it keeps one with a side effect."""
+    if isinstance(tracer, jax.core.Tracer) and tracer._trace is trace:
+        trace.effect_handles.append(tracer)
+
+
+@functools.cache
+def harmless_effects() -> set[core.Effect]:
+    """Returns the effect of a debug print, which JAX allows everywhere and never drops."""
+    return set(jax.make_jaxpr(lambda: jax.debug.print(""))().effects)
+
+
+def discharge(fn: Callable[..., list[Any]], avals: Sequence[Any], arrays: Sequence[Any]) -> Any:
+    """Returns a jaxpr of `fn` with no `jax.Ref` in it.
+
+    `fn` takes `avals`, and the jaxpr takes `arrays`, which have each Ref's value in its place. The jaxpr
+    returns the results of `fn`, and then what each Ref holds at the end. JAX does not export its pass for
+    this, but the implementation of Pallas's `run_state` is that pass and nothing more.
+    """
+    from jax.experimental import pallas
+
+    (run_state,) = jax.make_jaxpr(pallas.run_state(lambda ref: None))(0.0).eqns[-1:]
+    jaxpr = jax.make_jaxpr(fn)(*avals)
+    inner, consts = open_jaxpr(jaxpr)
+    assert not consts, "`fn` must take its constants as arguments"
+    options = {"jaxpr": inner, "which_linear": (), "is_initialized": (True,) * len(avals)}
+    return jax.make_jaxpr(lambda *xs: run_state.primitive.impl(*xs, **options))(*arrays)
 
 
 def name_stack(eqn: core.JaxprEqn) -> list[tuple[str, bool]]:
@@ -110,6 +147,10 @@ def is_optimizer_module(module: str) -> bool:
     return module.startswith(
         ("optax._src.update", "optax._src.transform", "optax.transforms", "optax.contrib")
     )
+
+
+def is_random_module(module: str) -> bool:
+    return module.startswith("jax._src.random")
 
 
 def is_elementary(module: str) -> bool:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 import enum
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +15,16 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from stablenum._mesh import on_device, reduced, varying_axes
+from stablenum._mesh import on_device, over_replicas, reduced, varying_axes
 
 # Below this size a kernel's launch costs more than its work, so like arrays share one.
 _SMALL = 1 << 15
+# XLA takes quadratic time to compile a concatenation: 6.5 s for 4,000 operands, and 0.7 s in chunks of this.
+_MOST_JOINED = 64
+# Adam's second moments reach 1e-25, whose square is 0 in float32. With this factor the squares of 1e-28 to
+# 4e9 fit. Larger numbers are measured again, and smaller ones count as 0.
+_BEFORE_SQUARING = 2.0**32
+T = TypeVar("T")
 
 
 class Severity(enum.IntEnum):
@@ -51,6 +59,12 @@ def _overflow(dtype: np.dtype) -> tuple[np.float32, np.float32]:
         return edge, edge.astype(dtype).astype(np.float32)
 
 
+def large_in_place_of(x: jax.Array, where: jax.Array) -> jax.Array:
+    """Replaces the infinities at `where` with a number of their sign that leaves room for arithmetic."""
+    large = jnp.sign(widen(x).real) * float(jnp.finfo(x.dtype).max) ** 0.5
+    return jnp.where(where & jnp.isinf(widen(x)), large.astype(x.dtype), x)
+
+
 def severity(x: ArrayLike) -> jax.Array:
     x = widen(x)
     each = jnp.where(jnp.isnan(x), np.int8(Severity.NAN), jnp.isinf(x).astype(jnp.int8))
@@ -58,10 +72,16 @@ def severity(x: ArrayLike) -> jax.Array:
 
 
 def severities(arrays: Sequence[ArrayLike]) -> jax.Array:
-    return jnp.stack([severity(x) for x in arrays]) if arrays else jnp.zeros(0, jnp.int8)
+    def worst(rows: jax.Array) -> jax.Array:
+        each = jnp.where(jnp.isnan(rows), np.int8(Severity.NAN), jnp.isinf(rows).astype(jnp.int8))
+        return jnp.max(each, tuple(range(1, rows.ndim)), initial=np.int8(Severity.FINITE))
+
+    return _for_each(worst, arrays) if arrays else jnp.zeros(0, jnp.int8)
 
 
-_compiled_severity = jax.jit(severity)
+@jax.jit
+def _compiled_severity(x: jax.Array) -> jax.Array:
+    return over_replicas(severity(x), lax.pmax)
 
 
 def read_severities(arrays: Sequence[ArrayLike]) -> list[Severity]:
@@ -77,6 +97,16 @@ def host_severity(x: ArrayLike) -> Severity:
         if np.isfinite(x).all():
             return Severity.FINITE
         return Severity.NAN if np.isnan(x).any() else Severity.INFINITE
+
+
+def host_magnitude(x: ArrayLike) -> float:
+    """Gives what `magnitudes` does, for a NumPy array or a Python number."""
+    x = np.asarray(x)
+    if x.size == 1 and not np.iscomplexobj(x):
+        return float(x.item())
+    with np.errstate(all="ignore"):
+        size = np.linalg.norm(x.astype(np.complex128).ravel()) / math.sqrt(max(x.size, 1))
+    return math.nan if np.isnan(x).any() else float(size)
 
 
 def _like_arrays(arrays: Sequence[jax.Array]) -> list[list[int]]:
@@ -103,24 +133,38 @@ def surely_finite(arrays: Sequence[ArrayLike]) -> jax.Array:
     return functools.reduce(jnp.logical_and, finite, jnp.array(True))
 
 
-def sums_of_squares(arrays: Sequence[ArrayLike]) -> jax.Array:
-    """Returns one sum for each array, as fast as a plain sum.
+def magnitudes(arrays: Sequence[ArrayLike]) -> jax.Array:
+    """Returns each array's root mean square, as fast as a plain sum. A single real number keeps its sign.
 
     It is NaN exactly if the array holds a NaN. An infinite one calls for an exact look.
     """
+    # The barrier keeps XLA from taking the factor out of the square.
+    factor = lax.optimization_barrier(np.float32(_BEFORE_SQUARING))
+
+    def root_mean_square(rows: jax.Array) -> jax.Array:
+        count, axes = max(math.prod(rows.shape[1:]), 1), tuple(range(1, rows.ndim))
+        if count == 1 and not jnp.iscomplexobj(rows):
+            return rows.sum(axes)
+        parts = (rows.real, rows.imag) if jnp.iscomplexobj(rows) else (rows,)
+        sums = [jnp.sum(jnp.square(part * factor.astype(part.dtype)), axes) for part in parts]
+        return jnp.sqrt(functools.reduce(jnp.add, sums) / float(count)) / _BEFORE_SQUARING
+
+    return _for_each(root_mean_square, arrays) if arrays else jnp.zeros(0, jnp.float32)
+
+
+def _for_each(reduce_rows: Callable[[jax.Array], jax.Array], arrays: Sequence[ArrayLike]) -> jax.Array:
+    """Returns one number for each array. Small arrays of one type are stacked, and reduced together."""
     wide = [widen(x) for x in arrays]
-    wide = [jnp.stack([x.real, x.imag]) if jnp.iscomplexobj(x) else x for x in wide]
-    groups, parts = _like_arrays(wide), []
-    for group in groups:
-        if len(group) == 1:
-            parts.append(jnp.sum(wide[group[0]] * wide[group[0]])[None])
-        else:
-            rows = jnp.stack([wide[i] for i in group])
-            parts.append(jnp.sum(rows * rows, tuple(range(1, rows.ndim))))
-    if not parts:
-        return jnp.zeros(0, jnp.float32)
+    groups = [chunk for group in _like_arrays(wide) for chunk in _chunks(group)]
+    parts = [reduce_rows(jnp.stack([wide[i] for i in group])) for group in groups]
     dtype = np.result_type(*(part.dtype for part in parts))
-    return jnp.concatenate([part.astype(dtype) for part in parts])[np.argsort(np.concatenate(groups))]
+    while len(parts := [jnp.concatenate(chunk, dtype=dtype) for chunk in _chunks(parts)]) > 1:
+        parts = lax.optimization_barrier(parts)
+    return parts[0][np.argsort(np.concatenate(groups))]
+
+
+def _chunks(items: Sequence[T]) -> list[Sequence[T]]:
+    return [items[start : start + _MOST_JOINED] for start in range(0, len(items), _MOST_JOINED)]
 
 
 def count_nonfinite(x: ArrayLike) -> jax.Array:
@@ -134,15 +178,23 @@ def saturating_add(a: jax.Array, b: jax.Array) -> jax.Array:
     return a + jnp.minimum(b, jnp.iinfo(jnp.int32).max - a)
 
 
-@jax.jit
-def _scaled_mean_square(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x = abs(widen(x))
-    scale = jnp.sqrt(x.max())  # The reciprocal of the largest element itself can be subnormal.
-    return scale, jnp.mean(jnp.square(x / scale / lax.optimization_barrier(scale)))
+def of_each_row(rows: jax.Array) -> jax.Array:
+    """Returns the root mean square of each row, also where squares overflow. It reads the rows twice."""
+    sizes, axes = abs(rows), tuple(range(1, rows.ndim))
+    # Dividing by the root twice, since the reciprocal of the largest element itself can be subnormal.
+    root = jnp.sqrt(jnp.max(sizes, axes, keepdims=True, initial=0))
+    safe = jnp.where(root > 0, root, 1)
+    squares = jnp.square(sizes / safe / lax.optimization_barrier(safe))
+    mean = jnp.sum(squares, axes) / float(max(math.prod(rows.shape[1:]), 1))
+    return jnp.sqrt(mean) * jnp.squeeze(root, axes) ** 2
 
 
-def read_mean_square(x: ArrayLike) -> float:
-    """Returns the mean of the squares of an array, also where they overflow its dtype."""
-    scale, mean = map(np.float64, jax.device_get(_scaled_mean_square(x)))
-    with np.errstate(over="ignore"):
-        return float(mean * scale**4)
+def root_mean_squares(arrays: Sequence[ArrayLike]) -> jax.Array:
+    return _for_each(of_each_row, arrays) if arrays else jnp.zeros(0, jnp.float32)
+
+
+_compiled_root_mean_squares = jax.jit(root_mean_squares)
+
+
+def read_root_mean_square(x: ArrayLike) -> float:
+    return float(np.asarray(_compiled_root_mean_squares([x]))[0])

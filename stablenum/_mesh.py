@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 
@@ -72,3 +74,25 @@ def with_sharding(x: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
     """Does what an inner `jit` does with one of its shardings. Only the outermost heeds a memory kind."""
     place = jax.sharding.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint
     return place(x, jax.NamedSharding(sharding.mesh, sharding.spec))
+
+
+def shared_mesh(arrays: Iterable[Any]) -> jax.sharding.Mesh | None:
+    """Returns the mesh of these arrays if several processes hold them. All of those must then act alike."""
+    spread = (x.sharding for x in arrays if isinstance(x, jax.Array) and not x.is_fully_addressable)
+    return next((getattr(sharding, "mesh", None) for sharding in spread), None)
+
+
+def on_any_process(flag: bool, mesh: jax.sharding.Mesh) -> bool:
+    """Tells whether any process of the mesh has passed True. Each of them must call this."""
+    sharding = jax.NamedSharding(mesh, jax.P(mesh.axis_names))
+    return bool(jax.make_array_from_callback((mesh.size,), sharding, lambda _: np.array([flag])).any())
+
+
+def over_replicas(tree: Any, combine: Callable[[jax.Array, tuple[Any, ...]], jax.Array]) -> Any:
+    """Combines the copies of replicated values. They differ after a `shard_map` that wrongly claims not."""
+    mesh = jax.typeof(jax.tree.leaves(tree)[0]).sharding.mesh
+    if mesh.size <= 1:
+        return tree
+    each = functools.partial(jax.tree.map, lambda x: combine(x, mesh.axis_names))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(each, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(tree)

@@ -9,10 +9,17 @@ from __future__ import annotations
 from typing import Any
 
 import jax
-from flax import nnx
 
 from stablenum import _layers
 from stablenum._normalization import BatchStats
+
+try:
+    from flax import nnx
+except (ImportError, AttributeError) as error:  # As Flax 0.12.12 does under JAX 0.12.2.
+    raise ImportError(
+        f"stablenum.nnx needs flax.nnx, which this Flax cannot import under JAX {jax.__version__}: "
+        f"{error}. Upgrade Flax, or install an earlier JAX. The rest of stablenum works without it."
+    ) from error
 
 __all__ = ["BatchNorm", "GroupNorm", "LayerNorm", "RMSNorm"]
 

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 import stablenum as sn
-from stablenum._guard.plan import measure
+from stablenum._guard.measure import check_outputs
 
 TX = optax.chain(
     sn.record_health("grads"),
@@ -34,7 +34,7 @@ def train(w, x):
 
 FUNCTIONS = {
     "optimizers and stabilize": train,
-    "guard's check": lambda w, x: measure((0, 1), [w, x]),
+    "guard's check": lambda w, x: check_outputs((0, 1), [w, x]),
     "checked, with both passes of the replay": sn.checked(jax.grad(loss), locate=True),
 }
 

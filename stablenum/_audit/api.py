@@ -9,9 +9,8 @@ from stablenum._audit.options import Options
 from stablenum._audit.result import Audit
 from stablenum._audit.search import Search
 from stablenum._audit.trials import Trials
-from stablenum._guard.guard import Guard
-from stablenum._step.policy import Patterns, Policy
-from stablenum._step.step import Step
+from stablenum._guard.guard import step_of
+from stablenum._step.policy import Patterns
 
 
 def audit(
@@ -62,8 +61,4 @@ def audit(
       ('0/0', 'weights is all zeros')
     """
     options = Options.of(data, fixed, bounds, valid, drift, accept, budget, seed)
-    if isinstance(step, Guard):
-        subject = Step(step._runner.step.given, step._runner.step.policy)
-    else:
-        subject = Step(step, Policy())
-    return Search(Trials(subject, args, options), options).run()
+    return Search(Trials(step_of(step), args, options), options).run()

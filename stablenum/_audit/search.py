@@ -22,8 +22,8 @@ from stablenum._audit.verdicts import Line, Proof, line_of
 from stablenum._replay.clock import Clock, OutOfTime
 from stablenum._replay.search import undisturbed
 from stablenum._report import render
-from stablenum._step.step import summary
 from stablenum._step.traced import Check
+from stablenum._text import summary
 
 Mark = tuple[int, bytes]  # A position, and the digest of its new values.
 _MOST_GROUPS = 16

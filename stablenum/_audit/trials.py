@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
 from stablenum._audit.changes import Values
 from stablenum._audit.options import Options
-from stablenum._guard import donation, foreign_errors
-from stablenum._guard.batches import like
+from stablenum._guard import bad_outputs, donation, foreign_errors, trials
+from stablenum._guard.calls import StepRaised
 from stablenum._guard.plan import Plan
-from stablenum._guard.runner import Call, Runner, StepRaised
+from stablenum._guard.runner import Runner
 from stablenum._guard.settings import Settings
-from stablenum._replay import clock, host_kernels
+from stablenum._replay import clock
 from stablenum._replay.clock import Clock, OutOfTime
 from stablenum._replay.replay import ReplayInputs
 from stablenum._replay.search import Failure
 from stablenum._report.report import Report
-from stablenum._step.flatten import Inputs
-from stablenum._step.step import FlatCall, Step, Untraceable
+from stablenum._step.flatten import FlatCall, Inputs
+from stablenum._step.step import Step, Untraceable
 
 
 class Failed(NamedTuple):
@@ -44,9 +43,12 @@ class Trials:
     def __init__(self, step: Step, args: tuple[Any, ...], options: Options) -> None:
         self._deadline = time.monotonic() + options.budget
         self._step, self._valid, self._flat = step, options.valid, step.flatten(step.bind(args, {}))
-        self.example = self._flat.arrays
         self.plan = _plan(step, self._flat)
-        self._runner = Runner(step, Settings(step.policy))
+        self._flat = self.plan.step.with_ref_values(self._flat)
+        self.example = self._flat.arrays
+        self._reruns = trials.Trials(
+            Runner(step, Settings(step.policy)), self._flat, self.plan, Clock("faults")
+        )
         self.runs = self.refused = self.invalid = 0
         if not self._is_valid(self.example):
             raise ValueError(
@@ -61,8 +63,7 @@ class Trials:
 
     def arrays(self, values: Values) -> list[Any]:
         """Returns the example with `values` in it, placed and typed so that nothing is compiled again."""
-        places = self.plan.step.placement.inputs
-        return [like(x, values[i], places[i]) if i in values else x for i, x in enumerate(self.example)]
+        return self._reruns.arrays(values)
 
     def inputs(self, arrays: list[Any]) -> Inputs:
         """Returns `(args, kwargs)`. The step may donate them, so they share no buffer that it donates."""
@@ -102,31 +103,21 @@ class Trials:
     def _run(self, arrays: list[Any]) -> Failed | None:
         self.runs += 1
         clock.tick(from_host=True)
-        call = Call(self._flat._replace(arrays=arrays), self.plan)
-        try:
-            call = self._runner.run_again(call)
-        except Exception as raised:
-            raise StepRaised(Call(call.flat), raised) from None
-        if not (bad := self._runner.failed_checks(call)):
-            if error := foreign_errors.failed_assertion(call.assertions):
-                raise StepRaised(call, error)
+        call, outcome = self._reruns.run(arrays)
+        if not outcome.bad:
+            if outcome.assertion:
+                raise StepRaised(call, outcome.assertion)
             return None
-        pattern: Callable[..., Any] = self.plan.explainer.kernels.get(
-            host_kernels.pattern, None, None, agreed=True
-        )
-        patterns = {
-            check: int(pattern(x)) for check, x in zip(call.checks, call.outputs, strict=True) if check in bad
-        }
-        return Failed(arrays, Failure(bad, patterns), call.seen.tapes if call.seen else None)
+        return Failed(arrays, bad_outputs.read(call, outcome.bad), call.replay_inputs.tapes)
 
     def explain(self, failed: Failed, has_budget: bool = True) -> Report:
         """The report is `ok` if every infinity turns out to be meant."""
         left = max(self._deadline - time.monotonic(), 0)
         timer = Clock("the origin of a finding", left if has_budget and left < 1e9 else None)
-        report, intended = self.plan.explainer.explain(
+        report, intended, _ = self.plan.explainer.explain(
             ReplayInputs(failed.arrays, failed.tapes), failed.failure, False, timer
         )
-        self.plan.intend(intended)
+        self.plan.infinities.intend(intended)
         return report
 
 
@@ -135,15 +126,11 @@ def _plan(step: Step, flat: FlatCall) -> Plan:
         raise ValueError("`audit` changes the example on one host. Run it in one process, on a smaller mesh.")
     try:
         if not flat.layout.is_hashable():
-            raise Untraceable("an argument that is no array and not hashable")
+            raise Untraceable("an argument is no array, and cannot be hashed")
         plan = Plan(step.trace(flat.layout, flat.arrays), step.watch(flat.layout))
     except Untraceable as obstacle:
         raise TypeError(
-            f"`audit` cannot trace the step. The obstacle is {obstacle}. Check that the step runs on these "
+            f"`audit` cannot trace the step. That is because {obstacle}. Check that the step runs on these "
             "arguments, and pass the function that `jax.jit` takes or returns."
         ) from obstacle.__cause__
-    if plan.step.changes_a_ref:
-        raise TypeError(
-            "The step takes a `jax.Ref`, which each run of `audit` could change. Pass arrays instead."
-        )
     return plan

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.layout import Format
 
+from stablenum._guard import donation
 from stablenum._step.placement import Place
 from stablenum._step.roles import Role, Roles
 
@@ -25,6 +26,27 @@ class Batch(NamedTuple):
     @classmethod
     def copy(cls, step: int, roles: Roles, arrays: Sequence[Any]) -> Batch:
         return cls(step, {i: _on_host(arrays[i]) for i in roles.positions(Role.DATA)})
+
+
+class HealthyBatch:
+    """Keeps the data of a call that has passed. Only calls 1, 2, 4, 8 and so on pay for the copy."""
+
+    def __init__(self) -> None:
+        self.batch: Batch | None = None
+        self._passed = 0
+
+    def offer(self, number: int, arrays: Sequence[Any], guess_roles: Callable[[], Roles]) -> None:
+        self._passed += 1
+        if self._passed.bit_count() > 1:
+            return
+        try:
+            roles = guess_roles()
+            is_gone = any(donation.is_gone(arrays[i]) for i in roles.positions(Role.DATA))
+            if roles.batched and not is_gone and not is_too_large(roles, arrays):
+                with jax.transfer_guard("allow"):
+                    self.batch = Batch.copy(number, roles, arrays)
+        except Exception:  # A healthy run must go on. A failure meets the same error, and reports it.
+            self.batch = None
 
 
 def is_too_large(roles: Roles, arrays: Sequence[Any]) -> bool:

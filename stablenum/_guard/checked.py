@@ -24,8 +24,9 @@ from stablenum._replay.replay import Options, Replay, ReplayInputs
 from stablenum._report.render import subscript
 from stablenum._report.report import NonFiniteError, Origin, Report
 from stablenum._step import flatten
+from stablenum._step.flatten import FlatCall
 from stablenum._step.policy import Patterns, Policy
-from stablenum._step.step import FlatCall, Step
+from stablenum._step.step import Step
 from stablenum._step.traced import Check, TracedStep, list_checks
 from stablenum._tree import is_inexact
 
@@ -125,7 +126,7 @@ class Status:
             return describe(replay, fault), notes
         if seen.worst and not seen.worst & tags.COMPUTED:
             return None, [
-                "The infinity is a copy of a constant or an argument. If it is meant, pass allow_inf."
+                "The infinity is a copy of a constant or an argument. If it is intended, pass allow_inf."
             ]
         return None, [
             "The replay did not reproduce the fault. It may depend on how the compiler fuses operations."
@@ -187,30 +188,31 @@ def checked(
             return _check_executable(flattener.policy, step(*args, **kwargs))
         call = flattener.flatten_pure(flattener.bind(args, kwargs))
         traced = flattener.trace_pure(call.layout, call.arrays)
+        call = traced.with_ref_values(call)
         arrays = call.arrays
         if locate and not any(isinstance(x, jax.core.Tracer) for x in arrays):
             arrays = donation.with_copies(arrays, traced.placement.donated, traced.placement.inputs)
         outs, seen = _run(flattener, traced, call)
         checks = (*traced.outputs, *traced.alarms)
-        failed = _failures(checks, *lax.stop_gradient((outs, seen.alarms)))
+        failed = _failures(checks, outs, seen.alarms)
         ok, replay, located = ~failed.any(), None, None
         if locate:
             replay = Replay(traced)
             located = _locate(replay, ok, lax.stop_gradient(ReplayInputs(arrays, seen.tapes)))
         status = Status(ok, failed, located, tuple(check.path for check in checks), replay)
-        return status, traced.results.deliver(outs, call.objects)
+        return status, traced.deliver(outs, call)
 
     return checked_step
 
 
-def _run(step: Step, traced: TracedStep, call: FlatCall) -> tuple[list[jax.Array], monitor.Seen]:
+def _run(step: Step, traced: TracedStep, call: FlatCall) -> tuple[list[jax.Array], monitor.Monitored]:
     """A jitted step keeps its shardings, layouts, donation and compiler options."""
     if not step.is_compiled:
         return monitor.run(traced, call.arrays)
     if not _compat.is_jit(step.fn) or traced.needs_monitor:
         return traced.placement.jit(lambda *arrays: monitor.run(traced, arrays))(*call.arrays)
-    args, kwargs = call.arguments().inputs()
-    return jax.tree.leaves(step.fn(*args, **kwargs)), monitor.Seen(jnp.zeros(0, jnp.int8), [], [])
+    (args, kwargs), nothing = call.arguments().inputs(), jnp.zeros(0, jnp.int8)
+    return jax.tree.leaves(step.fn(*args, **kwargs)), monitor.Monitored(nothing, [], nothing, [])
 
 
 def _check_executable(policy: Policy, out: R) -> tuple[Status, R]:
@@ -223,11 +225,11 @@ def _check_executable(policy: Policy, out: R) -> tuple[Status, R]:
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 def _failures(checks: Sequence[Check], outs: list[jax.Array], alarms: jax.Array) -> jax.Array:
     """Tells which checks failed. A healthy step pays for one flag, and only a false one for the rest."""
-    arrays = [outs[check.position] for check in checks if check.kind == "output"]
+    arrays = [lax.stop_gradient(_finite.widen(outs[c.position])) for c in checks if c.kind == "output"]
     limits = np.array([check.limit for check in checks], np.int8)
     sums = [
         x if limit == Severity.FINITE else jnp.where(jnp.isinf(x), 0, x)
-        for x, limit in zip(map(_finite.widen, arrays), limits, strict=False)
+        for x, limit in zip(arrays, limits, strict=False)
     ]
     return lax.cond(
         _finite.surely_finite(sums) & jnp.all(alarms <= limits[len(arrays) :]),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.layout import Format
 
 from stablenum._step.placement import Place
@@ -43,6 +44,10 @@ def with_copies(arrays: Sequence[Any], positions: Iterable[int], places: Sequenc
         for i, x in zip(group, copy([arrays[i] for i in group]), strict=True):
             arrays[i] = x
     return arrays
+
+
+def with_numpy_copies(arrays: Sequence[Any]) -> list[Any]:
+    return [np.array(x) if isinstance(x, np.ndarray) else x for x in arrays]
 
 
 def is_gone(x: Any) -> bool:

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-import sys
+import dataclasses
+import threading
 from typing import Any
 
 from stablenum._dump.about import About
+from stablenum._dump.folders import Folder
 from stablenum._dump.write import begin_dump, complete_dump, discard_dump
-from stablenum._guard.recorder import Recorder
-from stablenum._guard.runner import Call
+from stablenum._guard.calls import Dispatched
 from stablenum._guard.settings import Settings
 from stablenum._report import render
 from stablenum._report.report import Report
-from stablenum._step.step import Step, summary
+from stablenum._step.step import Step
+from stablenum._text import say, summary
 
 _RECORDED = ("first_step", "lag", "keep_inputs", "budget", "history")
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """The dump of one call, or why it could not be written."""
+
+    folder: Folder | None = None
+    problem: str = ""
 
 
 class Dumps:
@@ -22,55 +32,52 @@ class Dumps:
 
     def __init__(self, step: Step, settings: Settings) -> None:
         self._step, self._settings, self.left = step, settings, settings.max_dumps
+        self._lock = threading.Lock()
 
-    def begin(self, call: Call, paths: tuple[str, ...], recorder: Recorder | None) -> None:
-        """Says what went bad, and writes the inputs. A call that is judged again keeps its dump."""
-        settings = self._settings
-        if settings.dump is None or not self.left or call.dump or call.dump_problem:
-            return
-        _say(
-            f"step {call.number} went bad in {render.some_paths(paths)}. Saving its inputs to {settings.dump}"
-        )
+    def begin(self, call: Dispatched, known: Report) -> Saved | None:
+        """Says what went bad, and writes the inputs. Returns None if no dump is wanted."""
+        with self._lock:
+            return self._begin(call, known) if self._settings.dump is not None and self.left else None
+
+    def _begin(self, call: Dispatched, known: Report) -> Saved:
+        settings, paths = self._settings, render.some_paths(known.outputs)
+        say(f"step {known.step} went bad in {paths}. Saving its inputs to {settings.dump}")
         try:
-            inputs = self._step.inputs(call.flat) if call.has_inputs else None
+            # A dump holds arrays, so a Ref is saved as its value.
+            inputs = self._step.inputs(call.flat._replace(refs={})) if call.has_inputs else None
             names = self._step.argument_names(len(inputs[0]) if inputs else 0)
             options = {**vars(settings.policy), **{name: getattr(settings, name) for name in _RECORDED}}
-            about = About(self._step.name, names, options)
-            known = Report(outputs=paths, step=call.number, history=recorder.history() if recorder else None)
-            call.dump = begin_dump(settings.dump, known, inputs, about)
+            folder = begin_dump(settings.dump, known, inputs, About(self._step.name, names, options))
         except Exception as error:
-            call.dump_problem = f"No dump was written to {settings.dump}: {summary(error)}"
-            _say(call.dump_problem)
-        else:
-            self.left -= 1
-            _say(f"saved {call.dump}. Searching for the origin")
+            say(problem := f"No dump was written to {settings.dump}: {summary(error)}")
+            return Saved(problem=problem)
+        self.left -= 1
+        say(f"saved {folder}. Searching for the origin")
+        return Saved(folder)
 
-    def complete(self, call: Call, error: Any) -> None:
-        error.dump = call.dump
-        if call.dump_problem:
-            error.add_note(call.dump_problem)
-        if call.dump is None:
+    def complete(self, saved: Saved | None, error: Any) -> None:
+        error.dump = folder = saved and saved.folder
+        if saved and saved.problem:
+            error.add_note(saved.problem)
+        if folder is None:
             return
         try:
-            complete_dump(call.dump, error.report)
+            complete_dump(folder, error.report)
         except Exception as failure:
             error.add_note(
-                f"The inputs are in {call.dump}, but the report could not be added: {summary(failure)}"
+                f"The inputs are in {folder}, but the report could not be added: {summary(failure)}"
             )
         else:
             what = "The report is" if error.inputs is None else "The report and the inputs are"
-            error.add_note(f"{what} in {call.dump}. Open it with sn.load_dump or `stablenum show`.")
+            error.add_note(f"{what} in {folder}. Open it with sn.load_dump or `stablenum show`.")
 
-    def discard(self, call: Call) -> None:
-        if call.dump is None:
+    def discard(self, saved: Saved | None, number: int) -> None:
+        if saved is None or saved.folder is None:
             return
-        _say(f"the infinity at step {call.number} is meant, so that is no failure. Removing {call.dump}")
-        self.left += 1
+        say(f"the infinity at step {number} is intended, so that is no failure. Removing {saved.folder}")
+        with self._lock:
+            self.left += 1
         try:
-            discard_dump(call.dump)
+            discard_dump(saved.folder)
         except OSError as error:
-            _say(f"{call.dump} could not be removed: {summary(error)}")
-
-
-def _say(text: str) -> None:
-    print(f"stablenum: {render.printable(text)}", file=sys.stderr, flush=True)
+            say(f"{saved.folder} could not be removed: {summary(error)}")

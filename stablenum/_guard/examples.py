@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-import jax
 import numpy as np
 
-from stablenum._guard.batches import Batch, like
+from stablenum._guard.batches import Batch
+from stablenum._guard.calls import Dispatched, Outcome
+from stablenum._guard.trials import Trials
 from stablenum._report import render
 from stablenum._report.report import Origin
-from stablenum._step.roles import Role, Roles
-from stablenum._step.traced import TracedStep
+from stablenum._step.roles import Role
 
 # Processes must make the same runs, so several go by their number alone. One goes by the clock too.
 _RUNS_IN_LOCKSTEP, _MOST_RUNS, _SECONDS = 48, 600, 20.0
@@ -38,25 +37,16 @@ class RowSearch:
     """The search for one failing call.
 
     Args:
-      healthy: the data of an earlier call that passed, if there was one.
-      fails: runs the step on other flat arrays, and tells if it fails in the same way.
-      budget: the seconds that it may take, if the user has set a limit.
+      fails: tells whether a rerun has gone wrong in the same way as the call itself.
     """
 
-    def __init__(
-        self,
-        step: TracedStep,
-        roles: Roles,
-        arrays: Sequence[Any],
-        healthy: Batch | None,
-        fails: Callable[[list[Any]], bool],
-        budget: float | None,
-    ) -> None:
-        self._step, self._roles, self._arrays = step, roles, arrays
-        self._healthy, self._run = healthy, fails
-        self._data = Batch.copy(0, roles, arrays).leaves
+    def __init__(self, trials: Trials, fails: Callable[[Dispatched, Outcome], bool]) -> None:
+        plan = trials.plan
+        self._trials, self._has_failed = trials, fails
+        self._step, self._roles, self._healthy = plan.step, plan.roles, plan.healthy.batch
+        self._data = Batch.copy(0, plan.roles, trials.flat.arrays).leaves
+        self._is_alone = trials.clock.mesh is None
         self._start, self._runs = time.monotonic(), 0
-        self._seconds = _SECONDS if budget is None else min(budget, _SECONDS)
         self._guilty: list[int] = []
 
     def verdict(self, origin: Origin | None, follows_growth: bool) -> Verdict:
@@ -79,7 +69,7 @@ class RowSearch:
         def size(x: np.ndarray) -> float:
             return float(np.abs(x).max(initial=0))
 
-        if self._healthy is None or jax.process_count() > 1:  # Each process sees only its own rows.
+        if self._healthy is None or not self._is_alone:  # Each process sees only its own rows.
             return False
         return all(size(x) <= _OUTLIER * size(self._healthy.leaves[i]) for i, x in self._data.items())
 
@@ -96,7 +86,7 @@ class RowSearch:
 
     def _with_own_rows(self) -> Verdict:
         size = self._roles.batch_size
-        if size < 2 or not all(getattr(x, "is_fully_addressable", True) for x in self._arrays):
+        if size < 2 or not self._is_alone:
             return Verdict("unknown", "not known, since no earlier batch of this shape has passed")
         for tried, rows in enumerate(self._likely_good_rows()):
             late = time.monotonic() - self._start > _SECONDS_FOR_FILLERS
@@ -153,12 +143,12 @@ class RowSearch:
         return render.some_paths([self._step.input_paths[i] for i in self._roles.batched])
 
     def _fails(self, changed: dict[int, np.ndarray]) -> bool:
-        alone = jax.process_count() == 1
-        seconds = time.monotonic() - self._start if alone else -math.inf
-        if self._runs == (_MOST_RUNS if alone else _RUNS_IN_LOCKSTEP) or seconds >= self._seconds:
+        if self._is_alone:
+            is_late = time.monotonic() - self._start >= _SECONDS or self._trials.clock.seconds_left() <= 0
+            is_over = is_late or self._runs == _MOST_RUNS
+        else:
+            is_over = self._runs == _RUNS_IN_LOCKSTEP
+        if is_over:
             raise _OutOfRuns
         self._runs += 1
-        places = self._step.placement.inputs
-        return self._run(
-            [like(x, changed[i], places[i]) if i in changed else x for i, x in enumerate(self._arrays)]
-        )
+        return self._has_failed(*self._trials.run(self._trials.arrays(changed)))

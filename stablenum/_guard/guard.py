@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 import os
 import pkgutil
 import types
-import warnings
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-import jax
-import numpy as np
-
-from stablenum._guard import ahead_of_time, donation
-from stablenum._guard.judge import Judge
-from stablenum._guard.runner import Call, Runner
+from stablenum._guard import ahead_of_time, measure
+from stablenum._guard.backlog import Backlog
+from stablenum._guard.calls import StepRaised
+from stablenum._guard.investigation import Investigation, Tools, with_likely_cause
+from stablenum._guard.runner import Runner
 from stablenum._guard.settings import Settings
 from stablenum._report.history import History
 from stablenum._report.report import NonFiniteError, Report
@@ -39,37 +35,29 @@ class Guard(Generic[P, R]):
         self._runner = runner or Runner(Step(step, settings.policy), settings)
         functools.update_wrapper(self, step, updated=())
         self._user_step, self._settings = step, settings
-        self._judge, self._number = Judge(self._runner, settings), settings.first_step
-        self._pending: collections.deque[Call] = collections.deque()
-        self._latest_inputs: list[Any] = []
-        self._exposed: set[int] = set()
-        weakref.finalize(self, _warn_of_lost_failures, self._pending)
+        self._backlog = Backlog(Tools.of(self._runner, settings))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         __tracebackhide__ = True
-        lag = self._settings.lag
-        if len(self._pending) > lag:  # An interrupt has left a call unjudged.
-            self._drain(lag)
-        call = self._judge.dispatch(args, kwargs)
-        call.number, self._number = self._number, self._number + 1
-        if lag:
-            self._outlast_the_caller(call)
-        self._pending.append(call)
-        self._drain(lag)
-        return call.result
+        result, errors = self._backlog.call(args, kwargs)
+        if errors:
+            raise errors.pop()  # A variable that held it would keep its inputs alive through the traceback.
+        return result
 
     @property
     def history(self) -> History | None:
         """The magnitudes of the outputs in the calls that have passed, or None with `history=False`."""
-        return self._judge.recorder.history() if self._judge.recorder else None
+        recorder = self._backlog.tools.recorder
+        return recorder.history() if recorder else None
 
     def flush(self) -> None:
-        """Waits for the calls that are not yet judged, and raises for the first that failed."""
-        self._latest_inputs = []
-        self._drain(0)
+        """Waits for the calls that have not been checked yet, and raises for the first that failed."""
+        __tracebackhide__ = True
+        if errors := self._backlog.flush():
+            raise errors.pop()
 
     def __enter__(self) -> Guard[P, R]:
         return self
@@ -78,6 +66,15 @@ class Guard(Generic[P, R]):
         # A NaN that is still unread often explains the error that ended the loop.
         if kind is None or issubclass(kind, Exception):
             self.flush()
+
+    # For the rest of the package.
+
+    def _continue_from(self, number: int) -> None:
+        """Sets the number of the next call."""
+        self._backlog.number = number
+
+    def _share_history_with(self, other: Guard[..., Any]) -> None:
+        self._backlog.tools = self._backlog.tools._replace(recorder=other._backlog.tools.recorder)
 
     # What a jitted function has too.
 
@@ -114,46 +111,11 @@ class Guard(Generic[P, R]):
         name = getattr(self, "__qualname__", "<none>")
         if "<" not in name and _is_named(self, f"{self.__dict__.get('__module__')}:{name}"):
             return name  # As a decorator, it has taken the name under which its step would be pickled.
-        settings = dataclasses.replace(
-            self._settings, first_step=self._number, max_dumps=self._judge.dumps.left
+        number, dumps_left = self._backlog.number, self._backlog.tools.dumps.left
+        return Guard, (
+            self._user_step,
+            dataclasses.replace(self._settings, first_step=number, max_dumps=dumps_left),
         )
-        return Guard, (self._user_step, settings)
-
-    # The calls that are not yet judged.
-
-    def _outlast_the_caller(self, call: Call) -> None:
-        """Copies the inputs that the caller may refill or donate elsewhere before they are judged."""
-        arrays = [x.copy() if type(x) is np.ndarray else x for x in call.flat.arrays]
-        if self._settings.keep_inputs:
-            self._exposed.update(i for i, x in enumerate(self._latest_inputs) if donation.is_gone(x))
-            self._latest_inputs = arrays
-            exposed = [i for i in self._exposed if i < len(arrays) and not donation.is_gone(arrays[i])]
-            arrays = donation.with_copies(arrays, exposed, None)
-        call.flat = call.flat._replace(arrays=arrays)
-
-    def _drain(self, keep: int) -> None:
-        __tracebackhide__ = True
-        pending = self._pending
-        while pending and (len(pending) > keep or _is_ready(pending[0])):
-            call = pending[0]
-            try:
-                error = self._judge.error_of(call)
-            except Exception:
-                pending.clear()  # The calls after it ran on its bad state.
-                raise
-            except BaseException as interrupt:
-                interrupt.add_note(
-                    f"Step {call.number} is not yet judged. The next call or .flush() does that."
-                )
-                raise
-            pending.popleft()
-            if error is None:
-                continue
-            if self._settings.on_error is None or call.flat.objects:
-                pending.clear()  # They ran on its bad state, or their changes have just been undone.
-            if self._settings.on_error is None:
-                raise error
-            self._settings.on_error(error)  # type: ignore[arg-type]
 
 
 class _CompiledGuard(Guard[..., Any]):
@@ -187,24 +149,11 @@ def _is_named(x: object, name: str) -> bool:
         return False
 
 
-def _is_ready(call: Call) -> bool:
-    # Processes must fail at the same call, since the replay needs them all. Readiness differs among them.
-    return not isinstance(call.sums, jax.Array) or (jax.process_count() == 1 and call.sums.is_ready())  # type: ignore[attr-defined]
-
-
-def _warn_of_lost_failures(pending: collections.deque[Call]) -> None:
-    for call in pending:
-        sums = np.asarray(call.sums)
-        suspect = np.isnan(sums).any() or (call.plan and np.isinf(sums[list(call.plan.examined)]).any())
-        if suspect or (call.seen and (np.asarray(call.seen.alarms) > 1).any()):
-            warnings.warn(
-                (
-                    f"Step {call.number} looks non-finite and was never reported. "
-                    "Call .flush() after the last step."
-                ),
-                stacklevel=1,
-            )
-            return
+def step_of(fn: Callable[..., Any]) -> Step:
+    """Returns `fn` as a step that is not strict. Of a guard it takes the step, `ignore` and `allow_inf`."""
+    if isinstance(fn, Guard):
+        return Step(fn._runner.step.given, dataclasses.replace(fn._settings.policy, strict=False))
+    return Step(fn, Policy())
 
 
 @overload
@@ -228,12 +177,14 @@ def guard(  # type: ignore[misc]
     keep_inputs: bool = True,
     budget: float | None = None,
     history: bool = True,
-    strict: bool = False,
+    strict: bool | None = None,
 ) -> Any:
     """Wraps a step so that a NaN or an infinity in its outputs raises, and names the line that made it.
 
     A healthy call runs the step as it is, and pays for one more read of its results. A failing call is
-    replayed operation by operation. NNX objects among the arguments then keep their state from before it.
+    replayed operation by operation, and its NNX objects and `jax.Ref`s keep their state from before it.
+    To have the inputs for that, each call copies what the step donates or holds in a Ref. Calls 1, 2, 4, 8
+    and so on also copy their batch to the host, for the search for the rows at fault.
 
     Args:
       step: a jitted function, or a plain one, which is then jitted. Leave it out for a decorator with
@@ -245,13 +196,14 @@ def guard(  # type: ignore[misc]
         See `load_dump`.
       max_dumps: the most dumps that this guard writes.
       first_step: the number of the first call, for a run that resumes.
-      lag: how many calls may go unjudged, so that the host need not wait for the device. A failure then
+      lag: how many calls may go unchecked, so that the host need not wait for the device. A failure then
         surfaces up to `lag` calls late, with its own step and inputs. End the run with `.flush()`.
-      keep_inputs: whether to keep a call's inputs until it is judged, although the step donates them. With
+      keep_inputs: whether to keep a call's inputs until it is checked, although the step donates them. With
         False nothing is copied, and a failing call whose inputs are gone has no origin.
       budget: the seconds that the search for an origin may take. The error is then raised with what is known.
       history: whether to keep each checked output's magnitude over the run, so that a report says what grew.
-      strict: whether a NaN that decides a finite result, as in a comparison or an `argmax`, is a failure.
+      strict: whether a NaN that decides a finite result, as in a comparison or an `argmax`, is a failure. By
+        default it is one wherever no checked float could show it, as when a step samples a token.
 
     Returns:
       A function with the signature and results of `step`.
@@ -290,11 +242,17 @@ def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
       >>> report.ok, report.masked[0].cause
       (True, 'log of a negative number')
     """
-    if isinstance(fn, Guard):
-        step = Step(fn._runner.step.given, dataclasses.replace(fn._settings.policy, strict=False))
-    else:
-        step = Step(fn, Policy())
+    step = step_of(fn)
     if isinstance(fn, _CompiledGuard):
         args, kwargs = fn._signature.complete(args, kwargs)
     settings = Settings(step.policy)
-    return Judge(Runner(step, settings), settings).diagnose(args, kwargs)
+    tools = Tools.of(Runner(step, settings), settings)
+    try:
+        call = tools.runner.dispatch(args, kwargs)
+        call.undo()
+        outcome = measure.read(call)
+    except StepRaised as raised:
+        errors = [with_likely_cause(tools, raised)]
+    else:
+        return Investigation(tools, call, outcome).diagnosis()
+    raise errors.pop()

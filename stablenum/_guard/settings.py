@@ -27,7 +27,7 @@ class Settings:
 
     @property
     def can_always_replay(self) -> bool:
-        """Whether a replay is sure to have the inputs and the time to tell if an infinity is meant."""
+        """Whether a replay is sure to have the inputs and the time to tell if an infinity is intended."""
         return self.keep_inputs and not self.lag and self.budget is None
 
     def checked(self) -> Settings:
@@ -37,10 +37,12 @@ class Settings:
             raise TypeError(f"`on_error` must be a function of the error, such as `print`, not {on_error!r}.")
         if dump is not None and not isinstance(dump, (str, os.PathLike)):
             raise TypeError(f"`dump` must be the path of a folder, not {dump!r}.")
-        switches = {"keep_inputs": self.keep_inputs, "history": self.history, "strict": self.policy.strict}
+        switches = {"keep_inputs": self.keep_inputs, "history": self.history}
         for name, value in switches.items():
             if not isinstance(value, bool):
                 raise TypeError(f"`{name}` must be True or False, not {value!r}.")
+        if not isinstance(self.policy.strict, bool | None):
+            raise TypeError(f"`strict` must be True, False or None, not {self.policy.strict!r}.")
         if budget is not None and (isinstance(budget, bool) or not isinstance(budget, numbers.Real)):
             raise TypeError(f"`budget` must be a number of seconds, or None for no limit, not {budget!r}.")
         if budget is not None and not budget >= 0:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from stablenum import _compat
 from stablenum._jaxpr import source
-from stablenum._jaxpr.nodes import Body, Node
+from stablenum._jaxpr.nodes import Body, Equation, Node
 from stablenum._mesh import spread_like, vary
 
 Tapes = list[list[jax.Array]]  # For each recordable callback, each of its results by iteration.
@@ -44,6 +44,12 @@ def stand_in(node: Node, tape: list[jax.Array] | None, iteration: list[ArrayLike
         return [track[tuple(iteration)] for track in tape]
     avals = [var.aval for var in node.eqn.outvars]
     return [vary(spread_like(lax.full((), 0, a.dtype), a), a.mat.varying) for a in avals]
+
+
+def can_run_twice(eqn: Equation) -> bool:
+    """The effects of a Pallas kernel are on its own buffers."""
+    is_plain = all(isinstance(atom.aval, jax.core.ShapedArray) for atom in (*eqn.invars, *eqn.outvars))
+    return is_plain and (not eqn.effects or eqn.primitive.name == "pallas_call")
 
 
 def quiet_branch(node: Node) -> Body | None:

@@ -14,7 +14,6 @@ from jax import lax
 from jax.extend import core, source_info_util
 from jax.sharding import PartitionSpec
 
-from stablenum import _compat
 from stablenum._jaxpr.nodes import Body, Equation, Node
 from stablenum._mesh import manual_axes, spread_like, vary, varying_axes, with_sharding
 
@@ -178,7 +177,7 @@ class Evaluator:
 
     def scan(self, node: Node, boxes: list[Box]) -> list[Box]:
         (body,), params = node.bodies, node.eqn.params
-        consts, carried = _compat.scan_arity(node.eqn)
+        consts, carried = node.carry.start, node.carried
         length, reverse = params["length"], params["reverse"]
 
         def step(carry: Any, xs: list[Box]) -> Any:
@@ -194,8 +193,7 @@ class Evaluator:
         return [*values, *ys]
 
     def loop(self, node: Node, boxes: list[Box]) -> list[Box]:
-        (test, body), params = node.bodies, node.eqn.params
-        consts = boxes[: params["cond_nconsts"] + params["body_nconsts"]]
+        (test, body), consts = node.bodies, boxes[: node.carry.start]
 
         def going(carry: Any) -> jax.Array:
             values, self.state, index = carry

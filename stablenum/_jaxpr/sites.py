@@ -13,7 +13,6 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from stablenum import _compat
 from stablenum._jaxpr import source
 from stablenum._jaxpr.evaluate import mapped_axes
 from stablenum._jaxpr.nodes import Body, Equation, Node
@@ -165,12 +164,7 @@ class Sites:
     def _number_control(self, node: Node, given: list[_Constant | None]) -> None:
         """A constant that a loop does not carry, and any that a branch reads, is claimed inside."""
         params, outer = node.eqn.params, self._axes
-        if node.name == "scan":
-            fixed = _compat.scan_arity(node.eqn)[0]
-        elif node.name == "while":
-            fixed = params["cond_nconsts"] + params["body_nconsts"]
-        else:
-            fixed = len(given) if node.name == "cond" else 0
+        fixed = node.carry.start if node.is_loop else len(given) if node.name == "cond" else 0
         self.operands[node] = self._claim([None] * fixed + given[fixed:], node.eqn.invars)
         if node.name == "shard_map":
             sizes = params["mesh"].shape
@@ -250,5 +244,5 @@ def _has_harmless_literal(eqn: Equation) -> bool:
         jnp.issubdtype(dtype, jnp.floating)
         and dtype.itemsize > 1
         and len(literals) == 1
-        and jnp.finfo(dtype).tiny <= abs(float(literals[0])) <= 1
+        and jnp.finfo(dtype).tiny <= abs(float(literals[0])) <= 1  # A larger factor can overflow.
     )

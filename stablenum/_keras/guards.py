@@ -25,16 +25,16 @@ class Guards:
         if step.scan:
             # It only tells that a batch has failed. The other then finds which, and why.
             self._scan = guard(step.scan, **{**options, "lag": 0, "dump": None, "budget": 0})
-            self._scan._judge.recorder = self._single._judge.recorder
+            self._scan._share_history_with(self._single)
 
     def run(self, number: int, variables: Named, batch: Named) -> Named:
-        self._single._number = number
+        self._single._continue_from(number)
         return self._single(variables, batch)
 
     def scan(self, last_number: int, variables: Named, batches: Named) -> Named | None:
         """Returns None if a batch has failed, and `variables` are then still alive."""
         assert self._scan is not None
-        self._scan._number = last_number
+        self._scan._continue_from(last_number)
         try:
             return self._scan(variables, batches)
         except AssertionError as error:

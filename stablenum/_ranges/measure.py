@@ -87,11 +87,11 @@ def _trace(fn: Callable[..., Any], inputs: Inputs) -> tuple[TracedStep, list[Any
     except Untraceable as obstacle:
         raise TypeError(
             "`ranges` needs a trace of the step. Give it the part that jax.jit can trace, before that is "
-            f"compiled. The obstacle is {obstacle}"
+            f"compiled. That is because {obstacle}"
         ) from obstacle.__cause__
     if any(isinstance(x, jax.core.Tracer) for x in traced.body.consts):
         raise inside
-    return traced, call.arrays
+    return traced, traced.with_ref_values(call).arrays
 
 
 def _find_masks(body: Body, arrays: Sequence[Any], meter: Meter) -> Masks:

@@ -22,7 +22,6 @@ from stablenum._primitives import Kind
 from stablenum._ranges import probe, tally
 from stablenum._ranges.probe import Probe
 from stablenum._ranges.tally import Tally
-from stablenum._replay import host_kernels
 from stablenum._replay.kernels import Kernel, Kernels, Region, Shards
 from stablenum._replay.rules import Signature
 
@@ -76,7 +75,7 @@ class Meter:
     def apply(self, node: Node, signature: Signature, operands: list[Any]) -> list[Any]:
         sizes = (atom.aval.size for atom in (*node.eqn.invars, *node.eqn.outvars))
         small = node.op.kind is not Kind.OPAQUE and max(sizes, default=0) <= _SMALL_OPERATION
-        return self.compute(host_kernels.apply, signature, *operands, small=small)
+        return (self._unoptimized if small else self.kernels).apply(node, signature, self.region, operands)
 
     def tally(self, x: Any) -> Tally:
         """Arrays of one size share a kernel, whatever their shapes, and small ones are padded to one size."""

@@ -13,7 +13,8 @@ from jax.extend import core
 
 from stablenum._finite import widen
 from stablenum._jaxpr import source
-from stablenum._jaxpr.nodes import Body, Node
+from stablenum._jaxpr.dataflow import Place, passed_from
+from stablenum._jaxpr.nodes import Node
 from stablenum._jaxpr.sites import Site, holds_floats
 from stablenum._mesh import largest, manual_axes, spread_like
 from stablenum._primitives import Kind
@@ -144,7 +145,7 @@ class Trail:
             return Birthplace(
                 "constant", "", np.asarray(atom.val).dtype, at(self._replay, event.cause), way=way
             )
-        if element >= 0 and _is_closed_over(self._replay.body, event.cause, atom):
+        if element >= 0 and _is_closed_over(Place(event.cause.home, atom)):
             return self._closure(reader, operand, atom.aval, element, way)
         if maker is None or maker[0] not in self._run.kept or element < 0:
             return None
@@ -247,15 +248,11 @@ class Trail:
         return [0] if len(avals) == 1 else [i for i, aval in enumerate(avals) if holds_floats(aval)]
 
 
-def _is_closed_over(root: Body, node: Node, atom: Any) -> bool:
-    """Tells whether an operand of `node` is an array that the step closes over, perhaps through calls."""
-    while not isinstance(atom, core.Literal):
-        outer = node.parent
-        body = next(body for body in (outer.bodies if outer else [root]) if node in body.nodes)
-        if outer is None or not outer.is_call or atom not in body.invars:
-            return atom in body.constvars
-        node, atom = outer, outer.operands_of(body)[body.invars.index(atom)]
-    return False
+def _is_closed_over(place: Place) -> bool:
+    """Tells whether this is an array that the step closes over, perhaps passed on through calls."""
+    while not place.is_constant and not place.producer and place.body.parent and place.body.parent.is_call:
+        (place,) = passed_from(place)
+    return place.is_constant and not isinstance(place.atom, core.Literal)
 
 
 def _has_lost_constant(node: Node) -> bool:

@@ -6,20 +6,21 @@ import concurrent.futures
 import contextlib
 import contextvars
 import math
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
+
+from stablenum._mesh import on_any_process
+from stablenum._text import say
 
 T = TypeVar("T")
 _FIRST_WORD, _NEXT_WORD = 5.0, 15.0  # Seconds.
 _AGREE_EVERY = 64  # Operations.
 _current: contextvars.ContextVar[Clock | None] = contextvars.ContextVar("clock", default=None)
+_abandoned: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("abandoned")
 
 
 class OutOfTime(BaseException):
@@ -31,37 +32,45 @@ class Clock:
 
     Args:
       subject: what is searched for, in words.
-      budget: the seconds that it may take, or None for any.
+      budget: the seconds that it may take from now, or None for any.
+      mesh: that of the step, if other processes search too.
     """
 
-    def __init__(self, subject: str, budget: float | None = None) -> None:
-        self.subject, self.budget = subject, budget
+    def __init__(
+        self, subject: str, budget: float | None = None, mesh: jax.sharding.Mesh | None = None
+    ) -> None:
+        self.subject, self.budget, self.mesh = subject, budget, mesh
         self.stage = "preparing the replay"
         self._start, self._operations = time.monotonic(), 0
 
-    def _seconds_left(self) -> float:
+    def seconds_left(self) -> float:
         return math.inf if self.budget is None else self._start + self.budget - time.monotonic()
+
+    def restarted(self) -> Clock:
+        """Returns a clock with the whole budget again, for a search that the user asks for later."""
+        return Clock(self.subject, self.budget, self.mesh)
 
     def run(self, search: Callable[[], T]) -> T:
         """Returns what `search` does, or raises `OutOfTime`."""
-        self._start = time.monotonic()
+        is_abandoned = threading.Event()
 
         def timed() -> T:
             _current.set(self)
+            _abandoned.set(is_abandoned)
             return search()
 
         context = contextvars.copy_context()
         with self._showing_progress():
-            if self.budget is None or jax.process_count() > 1:
+            if self.budget is None or self.mesh is not None:
                 return context.run(timed)
             # Nothing interrupts the compiler, so it is left behind in a thread, which stops at its next tick.
             pool = concurrent.futures.ThreadPoolExecutor(1, "stablenum")
             try:
-                return pool.submit(context.run, timed).result(max(self._seconds_left(), 0))
+                return pool.submit(context.run, timed).result(max(self.seconds_left(), 0))
             except TimeoutError:
                 raise OutOfTime from None
             finally:
-                self._start = -math.inf
+                is_abandoned.set()
                 pool.shutdown(wait=False)
 
     @contextlib.contextmanager
@@ -73,7 +82,7 @@ class Clock:
             while not done.wait(pause):
                 pause, seconds = _NEXT_WORD, time.monotonic() - self._start
                 text = f"{self.stage}, {self._operations:,} operations so far, {seconds:.0f} s"
-                print(f"stablenum: searching for {self.subject}: {text}", file=sys.stderr, flush=True)
+                say(f"searching for {self.subject}: {text}")
 
         thread = threading.Thread(target=show, daemon=True)
         thread.start()
@@ -87,10 +96,10 @@ class Clock:
         self._operations += from_host
         if self.budget is None:
             return
-        late = self._seconds_left() <= 0
-        if jax.process_count() > 1:  # All must stop at one operation, or the rest would wait for ever.
+        late = self.seconds_left() <= 0 or _abandoned.get().is_set()
+        if self.mesh is not None:  # All must stop at one operation, or the rest would wait for ever.
             due = from_host and self._operations % _AGREE_EVERY == 1
-            late = due and bool(multihost_utils.process_allgather(np.int32(late)).any())
+            late = due and on_any_process(late, self.mesh)
         if late:
             raise OutOfTime
 

@@ -70,7 +70,7 @@ def describe(replay: Replay, fault: Fault) -> Origin:
         primitive=None if is_input or node is None else node.name,
         dtype=site.aval.dtype,
         value=value,
-        operands=_as_written(replay, node, operands),
+        operands=_as_written(node, operands),
         params=node.eqn.params if node else {},
         functions=tuple(filter(None, [*map(_owner, library), primal])),
         entry=via[0] if via else "",
@@ -133,12 +133,11 @@ def _library_line(library: Sequence[Frame]) -> str | None:
     return None
 
 
-def _as_written(replay: Replay, node: Node | None, operands: list[Any]) -> tuple[Any, ...]:
+def _as_written(node: Node | None, operands: list[Any]) -> tuple[Any, ...]:
     """Before a gather, `jax.numpy` adds the size of the axis to a negative index. This takes it off again."""
     if node is None or len(sizes := _indexed_sizes(node)) != 1:
         return tuple(operands)
-    bodies = node.parent.bodies if node.parent else [replay.body]
-    producers = next(body for body in bodies if node in body.nodes).producers
+    producers = node.home.producers
     maker: Node | None = node
     atom = node.eqn.invars[1]
     while variables([atom]) and (maker := producers.get(atom)) and len(maker.eqn.invars) == 1:

@@ -22,11 +22,11 @@ from stablenum._replay.host import MOST_ORIGINS, Unsuited
 from stablenum._replay.host_control import HostReplay
 from stablenum._replay.kernels import Kernels
 from stablenum._replay.operands import Reader
-from stablenum._replay.records import Aim, Arrival, Birth
-from stablenum._replay.replay import RAISED, Options, Replay, ReplayInputs
+from stablenum._replay.records import Aim, Arrival, Birth, Memory
+from stablenum._replay.replay import FAILED, RAISED, Options, Replay, ReplayInputs
 from stablenum._replay.tags import Reached
-from stablenum._step.step import summary
 from stablenum._step.traced import Check
+from stablenum._text import summary
 
 _MOST_MASKED = 16
 _TOO_LONG = "A loop ran too long for the replay to order the faults in its late iterations."
@@ -42,13 +42,13 @@ class Findings(abc.ABC):
     Attributes:
       faulty: the checks that a fault reached.
       infinite: those that hold any bad element, which may be a mere copy of an infinity.
-      patterns: for each bad output, which of its elements are.
+      patterns: for each bad output, which of its elements are. None if the replay did not get so far.
       notes: the reasons to doubt the origins.
     """
 
     faulty: set[Check]
     infinite: set[Check]
-    patterns: dict[Check, int]
+    patterns: dict[Check, int | None]
     notes: list[str]
 
     @abc.abstractmethod
@@ -71,25 +71,28 @@ class HostFindings(Findings):
         kernels: Kernels,
         options: Options,
         inputs: ReplayInputs,
-        finds_masked: bool = False,
+        memory: Memory,
+        aim: Aim,
     ) -> None:
         avals = [var.aval for node in replay.step.nodes for var in node.eqn.outvars]
         if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
-            raise Unsuited("the step makes a `jax.Ref` or another value that is no array")
+            raise Unsuited("the step makes a token or another value that is no array")
         read = {id(atom) for node in replay.body.nodes for atom in node.eqn.invars}
         pairs = zip(
             (*replay.body.invars, *replay.body.constvars), (*inputs.arrays, *replay.body.consts), strict=True
         )
         kernels = kernels.beside([x for var, x in pairs if id(var) in read])
         self._replay, self._kernels, self._coarse = replay, kernels, options.coarse
-        self._start = functools.partial(HostReplay, replay, kernels, options, inputs)
-        self._aim = Aim(finds_masked)
+        self._start = functools.partial(HostReplay, replay, kernels, options, inputs, memory)
+        self._aim = aim
         self._first = self._run()
         arrivals = self._first.arrivals
         self.faulty = {check for check, arrival in arrivals.items() if arrival.faults}
         self.infinite = {check for check, arrival in arrivals.items() if arrival.worst}
         self.patterns = {check: a.pattern for check, a in arrivals.items() if a.pattern is not None}
         self.notes = [_SKIPPED] if self._first.skipped_with_faults and self.faulty else []
+        if FAILED in arrivals:  # It ended early, and has nothing to compare with the real run.
+            self.faulty, self.patterns, self.notes = set(aim.failed), dict.fromkeys(aim.patterned), []
 
     @property
     def is_exact(self) -> bool:

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from stablenum._finite import widen
+from stablenum._finite import large_in_place_of, widen
+from stablenum._jaxpr import effects
 from stablenum._jaxpr.evaluate import bind
 from stablenum._jaxpr.nodes import Body, Equation, variables
 from stablenum._mesh import largest, manual_axes, spread_like, vary
@@ -159,7 +160,7 @@ def _top_k(op: Operation) -> list[Any]:
 
 
 def _contracted(op: Operation, side: int, shared: Sequence[Sequence[int]]) -> Tag:
-    """Returns the tags of one factor of a product. `shared` lists the axes that the factors have in common."""
+    """Returns the tags of one factor of a product. `shared` lists the axes that both factors have."""
     tag, other = op.tags[side], op.values[1 - side]
     mine, theirs = shared[side], shared[1 - side]
     if not op.zeros_absorb or [tag.shape[a] for a in mine] != [other.shape[b] for b in theirs]:
@@ -332,16 +333,11 @@ def _default(op: Operation) -> list[Any]:
 
 def _without_masks(op: Operation) -> list[jax.Array]:
     """Runs the operation again with a large number for each infinity that no computation made."""
-    if any(not isinstance(atom.aval, jax.core.ShapedArray) for atom in (*op.eqn.invars, *op.eqn.outvars)) or (
-        op.eqn.effects and op.eqn.primitive.name != "pallas_call"
-    ):
+    if not effects.can_run_twice(op.eqn):
         return [jnp.zeros(()) for _ in op.outs]
 
     def lowered(x: jax.Array, tag: Tag | None) -> jax.Array:
-        if tag is None:
-            return x
-        large = (jnp.sign(widen(x).real) * float(jnp.finfo(x.dtype).max) ** 0.5).astype(x.dtype)
-        return jnp.where((tag != 0) & (tag & tags.COMPUTED == 0), large, x)
+        return x if tag is None else large_in_place_of(x, (tag != 0) & (tag & tags.COMPUTED == 0))
 
     return bind(op.eqn, list(map(lowered, op.values, op.tags)))
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,9 +24,22 @@ from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.sites import Site, holds_floats, keeps_severity
 from stablenum._primitives import Kind
 from stablenum._replay import clock, host_kernels, rules, tags
-from stablenum._replay.kernels import Filled, Kernel, Kernels, Region
-from stablenum._replay.records import Aim, Arrival, Birth, Event, Kept, Maker, Tagged, spoilt, spreads_nan
-from stablenum._replay.replay import Options, Replay, ReplayInputs, SiteEvaluator, is_muted
+from stablenum._replay.certain import Certain
+from stablenum._replay.kernels import Filled, Kernel, Kernels, Region, Shards
+from stablenum._replay.records import (
+    Aim,
+    Arrival,
+    Birth,
+    Event,
+    Kept,
+    Maker,
+    Memory,
+    Recipe,
+    Tagged,
+    spoilt,
+    spreads_nan,
+)
+from stablenum._replay.replay import FAILED, Options, Replay, ReplayInputs, SiteEvaluator, is_muted
 from stablenum._replay.tags import FOCUS, NAN, NONE, Reached
 from stablenum._step.traced import Check
 
@@ -39,8 +52,16 @@ class Unsuited(Exception):
     """The host cannot drive this step, or would take too long. The message says why."""
 
 
-class _AllKept(Exception):
+class _Finished(Exception):
     """The run has what it came for."""
+
+
+def _fused_operand(node: Node, boxes: list[Tagged], tagged: bool) -> int | None:
+    """Returns the position of an operand whose recipe must be compiled with the operation."""
+    if node.name == "mul" and tagged:
+        return next((i for i, box in enumerate(boxes) if box.recipe and box.recipe.is_mask), None)
+    is_narrowed = node.name == "convert_element_type" and boxes[0].recipe and not boxes[0].recipe.is_mask
+    return 0 if is_narrowed else None
 
 
 class HostOperations(SiteEvaluator[Tagged]):
@@ -52,26 +73,28 @@ class HostOperations(SiteEvaluator[Tagged]):
         kernels: Kernels,
         options: Options,
         inputs: ReplayInputs,
+        memory: Memory,
         aim: Aim,
     ) -> None:
         super().__init__(replay, options, inputs.tapes)
-        self.kernels, self.inputs, self.aim = kernels, inputs, aim
+        self.kernels, self.inputs, self.memory, self.aim = kernels, inputs, memory, aim
         self.region: Region | None = None
         self.events: list[Event] = []
         self.births: list[Birth] = []
         self.arrivals: dict[Check, Arrival] = {}
         self.kept: dict[int, Kept] = {}
-        self.decided_on: dict[Node, Arrival] = {}  # The NaNs that each decision has met.
-        # An infinity is no news to a decision.
+        self.decided_on: dict[Node, Arrival] = {}  # The faults that made each decision arbitrary.
         self.worst: dict[Check | Site | Node, Severity] = {}
-        self.worst.update(dict.fromkeys(replay.decisions if aim.finds_masked else (), Severity.INFINITE))
         self.skipped_with_faults = False
+        self.certain: Certain | None = (
+            None  # Once it is set, the run ends at a fault that must reach a check.
+        )
         self._may_fill = not (options.coarse or aim.outranking)
         self._clock, self._last_event = 0, max(aim.keep) if aim.stops else math.inf
 
     def go(self) -> None:
         wanted = {check.position: [check] for check in self.replay.step.outputs}
-        with contextlib.suppress(_AllKept):
+        with contextlib.suppress(_Finished):
             body = self.replay.body
             boxes = [
                 self.source(self.sites.argument(body, i), Tagged(x)) for i, x in enumerate(self.inputs.arrays)
@@ -86,6 +109,12 @@ class HostOperations(SiteEvaluator[Tagged]):
     def read(self, fn: Kernel, static: Any, *args: Any) -> Any:
         """Returns to the host an array that is the same on all shards."""
         return np.asarray(self.kernels.get(fn, static, self.region, agreed=True)(*args))
+
+    def is_finite(self, value: Any) -> bool:
+        is_on_device = isinstance(value, jax.Array | Shards)
+        if is_on_device and np.isfinite(self.read(host_kernels.total, None, value)):
+            return True
+        return not self.severity(value)
 
     def severity(self, value: Any) -> int:
         if isinstance(value, Filled):
@@ -120,7 +149,7 @@ class HostOperations(SiteEvaluator[Tagged]):
         def read(atom: Any) -> Tagged:
             return Tagged(atom.val) if isinstance(atom, core.Literal) else env[atom]
 
-        for node in body.nodes:
+        for node in self._nodes_to_run(body, env):
             outvars = node.eqn.outvars
             # A wrapper such as `nnx.jit` is one call, whose results only leave the step.
             if checks and not late and len(body.nodes) == 1 and node.name == "jit" and body.parent is None:
@@ -143,6 +172,10 @@ class HostOperations(SiteEvaluator[Tagged]):
                 self.look(check, [self.source(site, read(atom)) if site else read(atom)])
         return []
 
+    def _nodes_to_run(self, body: Body, env: dict[Any, Tagged]) -> Iterator[Node]:
+        """Yields the body's nodes, less any whose results a subclass has put into `env` in another way."""
+        yield from body.nodes
+
     def enter(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
         return self.constrain(node.operands_of(node.bodies[0], boxes), node.eqn.params.get("in_shardings"))
 
@@ -161,7 +194,7 @@ class HostOperations(SiteEvaluator[Tagged]):
 
     def apply(self, node: Node, values: list[Any]) -> list[Any]:
         if not is_muted(node, self.options):
-            return self.compute(host_kernels.apply, self.replay.signature(node), *values)
+            return self.kernels.apply(node, self.replay.signature(node), self.region, values)
         if not node.eqn.outvars:
             return []
         iteration = list(map(np.int32, self.iteration))
@@ -175,13 +208,13 @@ class HostOperations(SiteEvaluator[Tagged]):
         if serial in self.aim.keep:
             self.kept[serial] = Kept(values, outs, [box.value for box in self.call_operands], self.region)
         if serial >= self._last_event:
-            raise _AllKept
+            raise _Finished
         clock.tick(from_host=True)
         return serial
 
     def source(self, site: Site, box: Tagged) -> Tagged:
         maker = self._record(Event(site), [], [box.value]), 0
-        if site.number < 0 or not self.severity(box.value):
+        if site.number < 0 or self.is_finite(box.value):
             return Tagged(box.value, None, maker)
         return self._finish(None, site, rules.SiteRule(site.kind), Tagged(box.value, None, maker), [])
 
@@ -191,19 +224,20 @@ class HostOperations(SiteEvaluator[Tagged]):
         tagged = any(tag is not None for tag in given)
         if tagged and self.aim.finds_masked and node in self.replay.decisions:
             self._note_decision(node, boxes)
-        masked = tagged and node.name == "mul" and any(box.mask for box in boxes)
-        if tagged and not masked and (tag := self._spoils_all(node, boxes)):
+        fused = _fused_operand(node, boxes, tagged)
+        if tagged and fused is None and (tag := self._spoils_all(node, boxes)):
             serial = self._record(event, values, [spoilt(aval, tag).value for aval in avals])
             self.worst.update(dict.fromkeys(self.sites.results[node].values(), Severity.NAN))
             return [spoilt(aval, tag, (serial, slot)) for slot, aval in enumerate(avals)]
-        outs = self._apply_to_mask(node, boxes) if masked else self.apply(node, values)
+        outs = self.apply(node, values) if fused is None else self._apply_fused(node, boxes, fused)
         serial, sites = self._record(event, values, outs), self.sites.results[node]
-        results = [Tagged(out, None, (serial, slot)) for slot, out in enumerate(outs)]
-        if mask := self._mask(node, boxes):
-            return [results[0]._replace(mask=mask)]
-        if node.op.kind is Kind.IDENTITY or keeps_severity(node):
+        recipe = self._recipe(node, boxes)
+        results = [Tagged(out, None, (serial, slot), recipe=recipe) for slot, out in enumerate(outs)]
+        if recipe and recipe.is_mask:
+            return results
+        if (node.op.kind is Kind.IDENTITY or keeps_severity(node)) and fused is None:
             return [self._like(result, box, node) for result, box in zip(results, boxes, strict=False)]
-        if not tagged and not any(self.severity(outs[slot]) for slot in sites):
+        if not tagged and all(self.is_finite(outs[slot]) for slot in sites):
             return results
         found, problem = self._inherit(node, boxes, outs) if tagged else ([None] * len(outs), "")
         site_rule = self.replay.rules(node)[1]
@@ -214,17 +248,20 @@ class HostOperations(SiteEvaluator[Tagged]):
                 results[slot] = self._finish(node, sites.get(slot), site_rule, results[slot], needed, problem)
         return results
 
-    def _mask(self, node: Node, boxes: list[Tagged]) -> tuple[Any, tuple[rules.Signature, ...]] | None:
-        if node.name == "convert_element_type" and node.eqn.invars[0].aval.dtype == np.bool_:
-            return boxes[0].value, (self.replay.signature(node),)
-        if node.name in ("broadcast_in_dim", "reshape") and len(boxes) == 1 and (mask := boxes[0].mask):
-            return mask[0], (*mask[1], self.replay.signature(node))
+    def _recipe(self, node: Node, boxes: list[Tagged]) -> Recipe | None:
+        if node.name == "convert_element_type":
+            is_mask = node.eqn.invars[0].aval.dtype == np.bool_
+            if is_mask or node in self.replay.undone_casts:
+                return Recipe(boxes[0].value, (self.replay.signature(node),), is_mask)
+        elif node.name in ("broadcast_in_dim", "reshape") and len(boxes) == 1 and (recipe := boxes[0].recipe):
+            return recipe._replace(steps=(*recipe.steps, self.replay.signature(node)))
         return None
 
-    def _apply_to_mask(self, node: Node, boxes: list[Tagged]) -> list[Any]:
-        position, (mask, steps) = next((i, box.mask) for i, box in enumerate(boxes) if box.mask)
-        static = self.replay.signature(node), position, steps
-        return self.compute(host_kernels.apply_to_mask, static, boxes[1 - position].value, mask)
+    def _apply_fused(self, node: Node, boxes: list[Tagged], position: int) -> list[Any]:
+        recipe, others = boxes[position].recipe, [box.value for i, box in enumerate(boxes) if i != position]
+        assert recipe is not None
+        static = self.replay.signature(node), position, recipe.steps
+        return self.compute(host_kernels.apply_fused, static, recipe.source, *others)
 
     def _like(self, result: Tagged, operand: Tagged, node: Node) -> Tagged:
         """Gives a result the tags of an operand that it equals."""
@@ -286,11 +323,14 @@ class HostOperations(SiteEvaluator[Tagged]):
             self._clock += width
         if node and news.worst & tags.FAULT:
             self._follow(node, news.worst, problem)
+            if self.certain and self.certain.reaches_a_check(node, box.maker[1], news.worst):
+                self._collect(self.arrivals.setdefault(FAILED, Arrival()), False, box._replace(tag=tag))
+                raise _Finished
         if node and news.worst == ~news.not_least and news.worst & NAN and self._may_fill:
             aval = node.eqn.outvars[box.maker[1]].aval
             if jnp.issubdtype(aval.dtype, jnp.floating):  # A complex NaN may have a finite part.
-                return spoilt(aval, news.worst, box.maker)
-        return Tagged(box.value, tag, box.maker, news.worst)
+                return spoilt(aval, news.worst, box.maker)._replace(recipe=box.recipe)
+        return box._replace(tag=tag, largest=news.worst)
 
     def _width(self, site: Site, maker: Maker) -> int:
         """Returns how many numbers the faults of a site get: one for each element, or one in all."""
@@ -326,20 +366,27 @@ class HostOperations(SiteEvaluator[Tagged]):
             return
         arrival = self.arrivals.setdefault(check, Arrival())
         for box in boxes:
-            if check.kind == "output":
+            if check in self.aim.patterned:
                 whole = isinstance(box.value, Filled)
-                arrival.pattern = 0 if whole else int(self.read(host_kernels.pattern, None, box.value))
-            else:
+                arrival.pattern = 0 if whole else int(tags.pattern_and_first(box.value)[0])
+            elif check.kind != "output":
                 self.worst[check] = max(
                     self.worst.get(check, Severity.FINITE), Severity(self.severity(box.value))
                 )
             self._collect(arrival, check.limit > Severity.FINITE, box)
 
     def _note_decision(self, node: Node, boxes: list[Tagged]) -> None:
-        for box in decisions.compared(node, boxes):
-            if box.tag is not None and self.severity(box.value) == Severity.NAN:
-                self.worst[node] = Severity.NAN
-                self._collect(self.decided_on.setdefault(node, Arrival()), True, box)
+        compared = decisions.compared(node, boxes)
+        odd = self.compute(host_kernels.arbitrary, self.replay.signature(node), [box[:2] for box in compared])
+        for box in (Tagged(value, tag) for value, tag in odd if tag is not None):
+            if not (worst := Severity(self.severity(box.value))):
+                continue
+            self.worst[node] = max(self.worst.get(node, worst), worst)
+            arrival, infinities = self.decided_on.setdefault(node, Arrival()), Arrival()
+            self._collect(arrival, True, box)
+            self._collect(infinities, False, box)
+            faults = infinities.faults.items()
+            arrival.faults |= {b: at for b, at in faults if decisions.is_misled_by(node, b.site)}
 
     def _collect(self, arrival: Arrival, allow_inf: bool, box: Tagged) -> None:
         after = FOCUS | tags.NUMBER | np.uint32(1)

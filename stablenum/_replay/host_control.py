@@ -2,26 +2,44 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from stablenum._jaxpr import source
-from stablenum._jaxpr.nodes import Node
+from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.sites import Site, holds_floats
-from stablenum._replay import host_kernels, kernels, skipping
+from stablenum._replay import clock, host_kernels, kernels, skipping
+from stablenum._replay.certain import Certain
 from stablenum._replay.host import HostOperations, Unsuited
 from stablenum._replay.kernels import Filled, Kernel, Region
+from stablenum._replay.loop_log import LoopLog
 from stablenum._replay.records import Tagged, spoilt
 from stablenum._replay.replay import RAISED
-from stablenum._replay.skipping import Known, Loop, Progress
+from stablenum._replay.skipping import NEVER, Known, Loop, Progress, Stretch
 from stablenum._step.traced import Check
 
 # In operations. A step no longer than this compiles its whole replay in seconds, and that is exact.
 SHORT_STEP = 1000
 _FEW_TRIPS = 4  # For these, compiling the loop costs more than it saves.
+# In operations run. Replaying one more iteration of such a loop takes as long as a whole train step's report.
+LONG_RUN = 50_000
+_LEAST_STRETCH = 20  # Operations. Fewer are as quick one by one, and the Source line can follow them.
+_MOST_CHUNKS = 64  # For a loop's history. Each copies the stacked results once.
+
+
+def operations_run(node: Node) -> int:
+    """Estimates how many operations a node runs. A `while` is taken to make 100 trips."""
+    trips = node.eqn.params.get("length", 100) if node.is_loop else 1
+    return 1 + trips * sum(operations_run(inner) for body in node.bodies for inner in body.nodes)
+
+
+def is_long_run(body: Body) -> bool:
+    return any(node.is_loop and operations_run(node) >= LONG_RUN for node in body.walk())
 
 
 class _Stacks:
@@ -29,7 +47,7 @@ class _Stacks:
 
     def __init__(self, host: HostOperations, loop: Loop) -> None:
         self._host, self._loop = host, loop
-        self._avals = [var.aval for var in loop.node.eqn.outvars[loop.arity[1] :]]
+        self._avals = [var.aval for var in loop.node.eqn.outvars[loop.node.carried :]]
         self.values: list[Any] = [None] * len(self._avals)
         self._tags: list[Any] = [None] * len(self._avals)
 
@@ -59,6 +77,40 @@ class _Stacks:
 
 class HostReplay(HostOperations):
     """One run of a step from the host."""
+
+    def _nodes_to_run(self, body: Body, env: dict[Any, Tagged]) -> Iterator[Node]:
+        """The code before a loop of a long run is compiled whole, so the loop starts from the same bits."""
+        if self.aim.finds_masked or self.region or not self._is_long_run:
+            yield from body.nodes
+            return
+        waiting: list[Node] = []
+        for node in body.nodes:
+            inside = (node, *(inner for part in node.bodies for inner in part.walk()))
+            if not any(inner.is_loop and operations_run(inner) > SHORT_STEP for inner in inside):
+                waiting.append(node)
+                continue
+            yield from () if self._run_stretch(waiting, env) else waiting
+            waiting = []
+            yield node
+        yield from waiting
+
+    @functools.cached_property
+    def _is_long_run(self) -> bool:
+        return is_long_run(self.replay.body)
+
+    def _run_stretch(self, nodes: list[Node], env: dict[Any, Tagged]) -> bool:
+        """Returns False, and leaves `env` as it is, unless all that goes in and comes out is finite."""
+        stretch = Stretch.of(nodes)
+        is_short = sum(map(operations_run, nodes)) < _LEAST_STRETCH
+        if is_short or any(env[var].tag is not None for var in stretch.reads):
+            return False
+        if not all(skipping.is_plain(node, self.options) for node in nodes):
+            return False
+        run = self.kernels.get_loop(skipping.run_stretch, stretch, None)
+        outs, is_bad = run([env[var].value for var in stretch.reads])
+        if not is_bad:
+            env.update(zip(stretch.gives, map(Tagged, outs), strict=True))
+        return not is_bad
 
     def cond(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
         low, high = self.read(host_kernels.extremes, None, boxes[0].value)
@@ -105,13 +157,15 @@ class HostReplay(HostOperations):
     def scan(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
         """Runs each iteration in which something happens, and skips over the others."""
         loop = Loop(self.replay, self.options, node, self._watched(node), self.aim.finds_masked)
-        fixed, carried = loop.arity
+        fixed, carried = node.carry.start, node.carried
         consts, carry, xs = boxes[:fixed], boxes[fixed : fixed + carried], boxes[fixed + carried :]
         stacks, done = _Stacks(self, loop), 0
         ys = [Tagged(None)] * len(stacks.values)
         # That faults which one iteration has left in place stay there is likely, but not certain.
         may_assume = self.replay.body.size > SHORT_STEP or self.aim.finds_masked or self.options.coarse
         settled = False
+        if self.aim.failed and not self.certain and not self.iteration and operations_run(node) >= LONG_RUN:
+            self.certain = Certain(self.replay.body, self.aim.failed)
         while done != loop.length:
             if self._may_skip(loop, done, carry, settled):
                 done, carry = self._skip(loop, done, consts, carry, xs, ys if settled else None, stacks)
@@ -139,7 +193,7 @@ class HostReplay(HostOperations):
         node = loop.node
         if loop.length is not None:
             (body,) = node.bodies
-            return self.run(body, [*consts, *carry, *map(self._row, xs, body.invars[sum(loop.arity) :])])
+            return self.run(body, [*consts, *carry, *map(self._row, xs, body.invars[node.carry.stop :])])
         test, body = node.bodies
         going = self.run(test, node.operands_of(test, [*consts, *carry]))[0].value
         all_go, any_goes = self.read(host_kernels.extremes, None, going)
@@ -153,7 +207,7 @@ class HostReplay(HostOperations):
             return spoilt(var.aval, x.largest)
         index = np.int32(self.iteration[-1])
         value = self.compute(host_kernels.row, None, x.value, index)
-        if x.tag is None or not holds_floats(var.aval) or not self.severity(value):
+        if x.tag is None or not holds_floats(var.aval) or self.is_finite(value):
             return Tagged(value)
         return Tagged(value, self.compute(host_kernels.row, None, x.tag, index))
 
@@ -198,40 +252,77 @@ class HostReplay(HostOperations):
         stacks: _Stacks,
     ) -> tuple[int, list[Tagged]]:
         """Skips the iterations that keep the bad elements of the carry, and those of `ys` if given."""
-        ys, body = ys or [Tagged(None)] * len(stacks.values), loop.node.bodies[-1]
-        avals = [atom.aval for atom in body.outvars]
-        # Arguments of one form each time, so that the loop is compiled once.
-        known = Known(
-            [
-                self._array(y.value if y.tag is not None else None, aval)
-                for y, aval in zip(ys, avals[len(carry) :], strict=True)
-            ],
-            np.array([self.worst.get(item, 0) for item in loop.watched], np.int8),
-        )
-        end = self.kernels.get_loop(skipping.skip, loop, self.region)(
-            [
-                self._array(box.value, atom.aval)
-                for box, atom in zip(consts, loop.node.eqn.invars, strict=False)
-            ],
-            Progress(
-                np.int32(done),
-                list(map(self._array, (box.value for box in carry), avals)),
-                [y.value for y in stacks.boxes()],
-            ),
-            [x.value for x in xs],
-            [x.tag for x in xs if x.tag is not None],
-            known,
-            self.inputs.tapes,
-            list(map(np.int32, self.iteration)),
-        )
-        stop = int(self.read(host_kernels.extremes, None, end.done)[1])
-        if stop == done:
+        node, ys = loop.node, ys or [Tagged(None)] * len(stacks.values)
+        avals = [atom.aval for atom in node.bodies[-1].outvars]
+        key = node, tuple(self.iteration), done, loop.watched
+        if (end := self.memory.skips.get(key)) is None:
+            # Arguments of one form each time, so that the loop is compiled once.
+            values = list(map(self._array, (box.value for box in carry), avals))
+            start = Progress(done, values, [y.value for y in stacks.boxes()])
+            bad = [None if box.tag is None else box.value for box in (*carry, *ys)]
+            known = Known(bad[: len(carry)], bad[len(carry) :], [x.tag for x in xs if x.tag is not None])
+            end = self._advance(loop, start, consts, xs, known)
+            if not self.iteration and operations_run(node) >= LONG_RUN:
+                self.memory.skips[key] = end
+        if end.done == done:
             return done, carry
         stacks.values = end.ys
-        stacks.write_tags(ys, done, stop)
+        stacks.write_tags(ys, done, end.done)
         if any(box.tag is not None for box in (*carry, *ys)):
             self.skipped_with_faults = True
-        return stop, list(map(self._with_tags_of, carry, end.carry, avals))
+        return end.done, list(map(self._with_tags_of, carry, end.carry, avals))
+
+    def _advance(
+        self, loop: Loop, now: Progress, consts: list[Tagged], xs: list[Tagged], known: Known
+    ) -> Progress:
+        """Runs chunks of iterations until one has news, and bisects it. Returns the state before that."""
+        avals = (atom.aval for atom in loop.node.eqn.invars)
+        fixed, rows = [self._array(box.value, next(avals)) for box in consts], [x.value for x in xs]
+        worst = np.array([self.worst.get(item, 0) for item in loop.watched], np.int8)
+        advance = self.kernels.get_loop(skipping.advance, loop, self.region)
+        first_news = self.kernels.get_loop(skipping.first_news, loop, self.region, agreed=True)
+        log, limit, news_by = self._log_of(loop, now.done), loop.length or NEVER, NEVER
+        while now.done < limit:
+            if news_by < NEVER:
+                count = (news_by - now.done + 1) // 2
+            else:
+                count = min(now.done // 8, limit // _MOST_CHUNKS) if log else now.done * 4
+            before, stop = np.int32(now.done), min(now.done + max(count, 1), limit)
+            tapes, outer = self.inputs.tapes, list(map(np.int32, self.iteration))
+            later, flag = advance(fixed, now._replace(done=before), np.int32(stop), rows, worst, tapes, outer)
+            done, latest = np.asarray(first_news(before, later, flag, known)).tolist()
+            clock.tick(from_host=True)
+            if latest == now.done:
+                if log:
+                    log.note_news(now, later)
+                break
+            if latest < NEVER:
+                news_by = latest
+                continue
+            now, news_by = later._replace(done=done), news_by if done <= news_by else NEVER
+            if log:
+                log.note_healthy(done, now)
+                clock.set_stage(
+                    f"running the loop, at iteration {done:,}" + (f" of {limit:,}" * (limit < NEVER))
+                )
+            if done < stop:  # A `while` has ended.
+                break
+        return now
+
+    def _log_of(self, loop: Loop, done: int) -> LoopLog | None:
+        """The first run logs each outermost loop, for as long as no fault has been produced in it."""
+        if self.iteration or self.region or self.aim.keep:
+            return None
+        log = self.memory.logs.setdefault(loop.node, LoopLog(loop))
+        is_faulty = any(
+            b.site.kind != "written" and b.iteration and loop.node in b.site.node.lineage()
+            for b in self.births
+            if b.site.node
+        )
+        if is_faulty or done < log.done:
+            return None
+        log.is_stopped = False
+        return log
 
     def _array(self, value: Any, aval: Any) -> Any:
         """Returns an array of a type that is not weak, with zeros for None."""
@@ -243,7 +334,7 @@ class HostReplay(HostOperations):
 
     def _with_tags_of(self, old: Tagged, value: Any, aval: Any) -> Tagged:
         """Keeps the tags of those elements that are still bad."""
-        if old.tag is None or not holds_floats(aval) or not self.severity(value):
+        if old.tag is None or not holds_floats(aval) or self.is_finite(value):
             return Tagged(value)
         return Tagged(
             value,

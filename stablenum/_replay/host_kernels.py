@@ -13,27 +13,30 @@ import jax.numpy as jnp
 from jax import lax
 
 from stablenum._finite import Severity, severity, widen
-from stablenum._jaxpr.evaluate import bind_varying, select_lanes
+from stablenum._jaxpr import decisions
+from stablenum._jaxpr.evaluate import select_lanes
 from stablenum._jaxpr.sites import holds_floats
 from stablenum._mesh import largest, manual_axes, spread_like, vary, with_sharding
 from stablenum._replay import operands, rules, skipping, tags
-from stablenum._replay.kernels import ForHost
+from stablenum._replay.kernels import ForHost, apply
+from stablenum._replay.records import Steps
 from stablenum._replay.tags import NONE, Tag
 
 
-def apply(signature: rules.Signature, *values: jax.Array) -> list[jax.Array]:
-    with signature.eqn.ctx.manager:
-        return bind_varying(signature.eqn, values)
-
-
-def apply_to_mask(
-    static: tuple[rules.Signature, int, tuple[rules.Signature, ...]], other: jax.Array, mask: jax.Array
+def apply_fused(
+    static: tuple[rules.Signature, int, Steps], source: jax.Array, *others: jax.Array
 ) -> list[jax.Array]:
-    """Compiles a product together with the steps that made its factor of booleans."""
-    product, position, steps = static
+    """Compiles an operation together with the steps that made its operand at one position from `source`."""
+    signature, position, steps = static
     for step in steps:
-        (mask,) = apply(step, mask)
-    return apply(product, *((other, mask) if position else (mask, other)))
+        (source,) = apply(step, source)
+    return apply(signature, *others[:position], source, *others[position:])
+
+
+def arbitrary(signature: rules.Signature, compared: list[tuple[jax.Array, Tag | None]]) -> list[Any]:
+    """Keeps the values and the tags of the elements that make a decision arbitrary."""
+    odd = decisions.arbitrary(signature.eqn, [x for x, _ in compared])
+    return [(x, _spread(True, x, tag)) for x, (_, tag) in zip(odd, compared, strict=True)]
 
 
 def constrain(sharding: jax.NamedSharding, value: jax.Array, tag: Tag | None) -> tuple[jax.Array, Tag | None]:
@@ -85,7 +88,7 @@ class News(NamedTuple):
 def tag_result(
     site: rules.SiteRule, out: jax.Array, tag: Tag | None, values: list[jax.Array], numbers: jax.Array
 ) -> Tag:
-    """`numbers` holds the fields of a `Stamp` in one array, as each array costs a transfer to every device."""
+    """`numbers` holds a `Stamp` in one array, as each array costs a transfer to every device."""
     number, stride = numbers[:2].astype(jnp.int32)
     stamp = rules.Stamp(number, stride, numbers[2])
     return rules.tag_result(site, out, tag, values, stamp)
@@ -113,6 +116,12 @@ def _is_born(tag: Any, number: Any) -> Any:
 # What the host reads. Each result is the same on all shards.
 
 
+def total(_: None, value: jax.Array) -> jax.Array:
+    """A finite sum shows that all elements are, and compiles five times faster than `worst_element`."""
+    found = widen(value).sum()
+    return lax.psum(vary(found), manual_axes()) if manual_axes() else found
+
+
 def worst_element(_: None, value: jax.Array) -> jax.Array:
     return largest(severity(value).astype(jnp.int32), manual_axes())
 
@@ -126,10 +135,6 @@ def extremes(_: None, value: jax.Array) -> jax.Array:
 def reached(static: tuple[bool, bool], value: jax.Array, tag: Tag, after: jax.Array) -> jax.Array:
     allow_inf, coarse = static
     return largest(tags.reached(allow_inf, _spread(coarse, value, tag), after), manual_axes())
-
-
-def pattern(_: None, value: jax.Array) -> jax.Array:
-    return tags.pattern(value)
 
 
 def read_source(_: None, value: jax.Array, floor: jax.Array) -> operands.Operands:

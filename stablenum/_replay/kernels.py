@@ -17,9 +17,11 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from stablenum._jaxpr.evaluate import mapped_axes, unnamed_axes
+from stablenum._jaxpr.evaluate import bind_varying, mapped_axes, unnamed_axes
 from stablenum._jaxpr.nodes import Node
-from stablenum._mesh import largest, spread_like, vary, varying_axes
+from stablenum._mesh import largest, spread_like, vary, varying_axes, with_sharding
+from stablenum._replay.rules import Signature
+from stablenum._replay.shardings import Shardings
 
 Kernel = Callable[..., Any]  # Takes one hashable argument, then pytrees of arrays.
 # Compiling is most of a replay's time, and one operation gains little from optimization.
@@ -131,6 +133,16 @@ def leave(static: tuple[Region, PartitionSpec, bool], value: Any, tag: Any) -> A
     return region.run(lambda x, tag: (x, largest(tag, axes)), (value, tag), out_specs=specs)
 
 
+def apply(signature: Signature, *values: jax.Array) -> list[jax.Array]:
+    with signature.eqn.ctx.manager:
+        return bind_varying(signature.eqn, values)
+
+
+def _apply(static: tuple[Signature, jax.NamedSharding | None], *values: jax.Array) -> list[jax.Array]:
+    signature, sharding = static
+    return [with_sharding(out, sharding) if sharding else out for out in apply(signature, *values)]
+
+
 def _spelt_out(x: Any) -> Any:
     return vary(spread_like(x.element, x.aval), x.aval.mat.varying) if isinstance(x, Filled) else x
 
@@ -165,10 +177,12 @@ class Kernels:
         self._loop_options = tuple(compiler_options.items())
         self._built: dict[Hashable, Callable[..., Any]] = {}
         self._anchor: jax.Array | None = None
+        self._shardings = Shardings(())
 
     def beside(self, arrays: Sequence[Any]) -> Kernels:
         """Returns these kernels, run on the devices of `arrays` even where they read none of them."""
         placed = copy.copy(self)
+        placed._shardings = Shardings(arrays)
         shardings = [x.sharding for x in arrays if getattr(x, "committed", False)]
         if named := [s for s in shardings if isinstance(s, jax.NamedSharding)]:
             placed._anchor = _zero_on(jax.NamedSharding(named[0].mesh, PartitionSpec()))
@@ -185,9 +199,22 @@ class Kernels:
             kernel = self._built[key] = _shared(*key, self._options)
         return functools.partial(kernel, self._anchor)
 
-    def get_loop(self, fn: Kernel, static: Hashable, region: Region | None) -> Callable[..., Any]:
+    def apply(
+        self, node: Node, signature: Signature, region: Region | None, values: Sequence[Any]
+    ) -> list[Any]:
+        """Runs one operation."""
+        eqn, sharding = node.eqn, None
+        if len(eqn.outvars) == 1 and not region:
+            sharding = self._shardings.guess(eqn.outvars[0].aval, [atom.aval for atom in eqn.invars], values)
+        outs = self.get(_apply, (signature, sharding), region)(*values)
+        self._shardings.learn(outs)
+        return outs
+
+    def get_loop(
+        self, fn: Kernel, static: Hashable, region: Region | None, agreed: bool = False
+    ) -> Callable[..., Any]:
         """A loop is fully optimized, and is not shared with other steps, which would keep this one alive."""
-        key = fn, static, region, False
+        key = fn, static, region, agreed
         if key not in self._built:
             self._built[key] = _build(*key, self._loop_options)
         return functools.partial(self._built[key], self._anchor)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,9 +15,23 @@ from stablenum._jaxpr.sites import Site, holds_floats
 from stablenum._primitives import Kind
 from stablenum._replay import rules
 from stablenum._replay.kernels import Filled, Region
+from stablenum._replay.loop_log import LoopLog
+from stablenum._replay.skipping import Progress
 from stablenum._replay.tags import NONE
+from stablenum._step.traced import Check
 
 Maker = tuple[int, int]  # Which event of the run made a value, and which of its results that is.
+Steps = tuple[rules.Signature, ...]
+
+
+class Recipe(NamedTuple):
+    """A cast, and the reshaping since. XLA turns a product with a cast of booleans into a select, which drops
+    a NaN. On a GPU it also drops a narrowing cast that a widening one follows, and the overflow with it.
+    """
+
+    source: Any
+    steps: Steps
+    is_mask: bool
 
 
 class Tagged(NamedTuple):
@@ -24,15 +39,14 @@ class Tagged(NamedTuple):
 
     Attributes:
       largest: the largest tag, if that is known.
-      mask: if the value was cast from booleans, those and the steps since. XLA turns a product with such a
-        value into a select, which drops a NaN.
+      recipe: how the value was made, if XLA may fuse those steps with the next and so change its result.
     """
 
     value: Any
     tag: Any = None
     maker: Maker | None = None
     largest: np.uint32 = ~NONE
-    mask: tuple[Any, tuple[rules.Signature, ...]] | None = None
+    recipe: Recipe | None = None
 
 
 def spoilt(aval: Any, tag: np.uint32, maker: Maker | None = None) -> Tagged:
@@ -102,14 +116,30 @@ class Aim:
       finds_masked: whether it must see the faults that reach nothing, also in loops.
       numbered: the births whose elements get a number each. None leaves that to their size.
       outranking: the sites whose faults are to outrank all others.
+      failed: the checks that the real run failed. A long run ends at a fault that is certain to reach one.
+      patterned: the outputs whose patterns it reads.
       keep: the events whose arrays are kept. With `stops`, the run ends after the last of them.
     """
 
     finds_masked: bool = False
     numbered: frozenset[Maker] | None = None
     outranking: frozenset[Site] = frozenset()
+    failed: frozenset[Check] = frozenset()
+    patterned: frozenset[Check] = frozenset()
     keep: frozenset[int] = frozenset()
     stops: bool = False
+
+
+@dataclasses.dataclass
+class Memory:
+    """What the runs of one search share.
+
+    Attributes:
+      skips: where each skip through a long run ended, so that a later run need not make it again.
+    """
+
+    skips: dict[Hashable, Progress] = dataclasses.field(default_factory=dict)
+    logs: dict[Node, LoopLog] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass

@@ -13,18 +13,21 @@ from jax.typing import ArrayLike
 
 from stablenum import _compat
 from stablenum._finite import Severity
-from stablenum._jaxpr import decisions, effects, source
+from stablenum._jaxpr import dataflow, decisions, effects, source
+from stablenum._jaxpr.dataflow import Place
 from stablenum._jaxpr.evaluate import Evaluator, bind_varying
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.phases import Phases
-from stablenum._jaxpr.sites import Site, Sites, holds_floats
+from stablenum._jaxpr.sites import Site, Sites, holds_floats, keeps_severity
 from stablenum._primitives import Kind
 from stablenum._replay.rules import Rule, Signature, SiteRule, rules_for
-from stablenum._step.step import summary
 from stablenum._step.traced import Check, TracedStep
+from stablenum._text import summary
 
 # Stands for the step's own run-time checks, when one of them has raised.
 RAISED = Check("the step's own check", "watch", Severity.FINITE)
+# Stands for the checks that the real run failed, in a replay that has ended at a fault which must reach one.
+FAILED = Check("the failed checks", "watch", Severity.FINITE)
 
 
 class ReplayInputs(NamedTuple):
@@ -78,6 +81,24 @@ class Replay:
         return {node: i for i, node in enumerate(filter(decisions.is_decision, self.body.walk()))}
 
     @functools.cached_property
+    def undone_casts(self) -> set[Node]:
+        """The narrowing casts of floats whose result is cast again."""
+
+        def before(place: Place) -> list[Place]:
+            node = place.producer
+            is_reshaped = node is not None and node.name in ("broadcast_in_dim", "reshape")
+            return dataflow.operands(node)[:1] if node and is_reshaped else dataflow.passed_from(place)
+
+        casts = [node for node in self.body.walk() if node.name == "convert_element_type"]
+        casts = [
+            node for node in casts if all(holds_floats(a.aval) for a in (*node.eqn.invars, *node.eqn.outvars))
+        ]
+        cast_again = {
+            place.producer for place in dataflow.backward((dataflow.operands(n)[0] for n in casts), before)
+        }
+        return {node for node in casts if node in cast_again and not keeps_severity(node)}
+
+    @functools.cached_property
     def has_optimizer(self) -> bool:
         tracebacks = {id(t): t for node in self.step.nodes if (t := node.eqn.source_info.traceback)}
         files = {code.co_filename for traceback in tracebacks.values() for code in traceback.raw_frames()[0]}
@@ -101,8 +122,6 @@ class Replay:
                     f"The replay does not call `{node.name}` again and takes zeros for its results, "
                     "so it may differ."
                 )
-            if any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in node.eqn.invars):
-                notes.append("The replay does not follow values through a `jax.Ref`, so it may blame a read.")
         if options.coarse:
             notes.append(
                 "The replay followed whole arrays, so it may blame a harmless NaN beside the real one."

@@ -19,16 +19,18 @@ from stablenum._jaxpr.nodes import Node
 from stablenum._jaxpr.sites import Site
 from stablenum._replay import clock, steering
 from stablenum._replay.clock import Clock, OutOfTime
-from stablenum._replay.describe import at, describe
+from stablenum._replay.describe import Fault, at, describe
 from stablenum._replay.findings import CompiledFindings, Findings, HostFindings
 from stablenum._replay.host import MOST_ORIGINS, Unsuited
-from stablenum._replay.host_control import SHORT_STEP
+from stablenum._replay.host_control import SHORT_STEP, is_long_run
 from stablenum._replay.kernels import Kernels
+from stablenum._replay.loop_log import LoopLog
+from stablenum._replay.records import Aim, Memory
 from stablenum._replay.replay import RAISED, Options, Replay, ReplayInputs
 from stablenum._report import render
 from stablenum._report.report import Origin, Report
-from stablenum._step.step import summary
 from stablenum._step.traced import Check, TracedStep
+from stablenum._text import summary
 
 T = TypeVar("T")
 
@@ -40,16 +42,27 @@ class Failure(NamedTuple):
       bad: the checks that it failed, with the worst of their elements.
       patterns: for those outputs that could still be read, which of their elements are bad.
       raised: whether the step raised by itself, and so gave nothing.
+      firsts: by path, the index of the first bad element of each.
+      holders: in words, the shards and devices that held the first few.
+      recurs: runs the step again, and tells whether it fails again. None if it must not run twice.
     """
 
-    bad: Mapping[Check, Severity]
-    patterns: Mapping[Check, int]
+    bad: Mapping[Check, Severity] = {}
+    patterns: Mapping[Check, int] = {}
     raised: bool = False
+    firsts: Mapping[str, tuple[int, ...]] = {}
+    holders: str = ""
+    recurs: Callable[[], bool] | None = None
+
+    def report_without_origin(self, notes: Iterable[str]) -> Report:
+        outputs = _paths([RAISED] if self.raised else self.bad)
+        return Report(outputs=outputs, notes=tuple(notes), first_bad=dict(self.firsts))
 
 
 class Explanation(NamedTuple):
     report: Report
     intended: frozenset[Check] = frozenset()  # Their infinities are mere copies, and no failure.
+    loop: LoopLog | None = None  # That of the outermost loop around the origin.
 
 
 @contextlib.contextmanager
@@ -105,16 +118,13 @@ class OriginSearch:
         self.explainer, self.inputs, self.failure, self.timer = explainer, inputs, failure, timer
         self.finds_masked, self.options = finds_masked or failure.raised, Options(raised=failure.raised)
         self.notes: list[str] = []
+        self._memory = Memory()
         self._for_masked: HostFindings | None = None
         self._known: Explanation | None = None
         self._mesh, self._x64 = jax.sharding.get_mesh(), jax.config.jax_enable_x64
+        self._device = jax.config.jax_default_device
 
     def run(self) -> Explanation:
-        if self.explainer.step.changes_a_ref:
-            self.notes.append(
-                "The step changes a `jax.Ref` in place, so it cannot be replayed. Pass arrays instead."
-            )
-            return self._without_origin()
         try:
             return self._timed(self._search)
         except OutOfTime:
@@ -126,7 +136,12 @@ class OriginSearch:
         """The search may run later or in another thread, where the caller's settings do not hold."""
 
         def as_at_the_call() -> T:
-            with undisturbed(), jax.set_mesh(self._mesh), jax.enable_x64(self._x64):
+            with (
+                undisturbed(),
+                jax.set_mesh(self._mesh),
+                jax.enable_x64(self._x64),
+                jax.default_device(self._device),
+            ):
                 return search()
 
         return self.timer.run(as_at_the_call)
@@ -147,11 +162,7 @@ class OriginSearch:
             return self._without_origin()
 
     def _without_origin(self) -> Explanation:
-        return Explanation(
-            Report(
-                outputs=_paths([RAISED] if self.failure.raised else self.failure.bad), notes=tuple(self.notes)
-            )
-        )
+        return Explanation(self.failure.report_without_origin([*self._loop_notes(), *self.notes]))
 
     # Three attempts. Each of the later ones is made only if it may do better.
 
@@ -159,6 +170,8 @@ class OriginSearch:
         from_host, error = self._attempt("replay", self._from_host)
         if from_host and self._agrees(from_host):
             return from_host
+        if from_host and not from_host.faulty and not self._recurs():
+            return None
         if not (error and _compat.is_out_of_memory(error)):
             whole, error = self._attempt("compiled replay", self._compiled)
             if whole and (not from_host or self._agrees(whole) or self._has_same_checks(whole)):
@@ -167,6 +180,23 @@ class OriginSearch:
             return from_host
         self.options = Options(self.failure.raised, mutes_callbacks=self.failure.raised, coarse=True)
         return self._attempt("coarse replay", self._from_host)[0]
+
+    def _recurs(self) -> bool:
+        """A replay has passed. If the step passes too when it runs again, no other replay can do better."""
+        try:
+            if self.failure.recurs is None or self.failure.recurs():
+                return True
+        except Exception as error:
+            self.notes.append(
+                f"The step could not be run again, to see if the fault recurs: {summary(error)}"
+            )
+            return True
+        holders = self.failure.holders or "No shard of this process held it"
+        self.notes.append(
+            "The fault did not recur when the step ran again on the same inputs, which points to "
+            f"nondeterminism or to the hardware. {holders}."
+        )
+        return False
 
     def _attempt(self, name: str, replay: Callable[[], Findings]) -> tuple[Findings | None, str | None]:
         clock.set_stage(f"running the {name}")
@@ -181,8 +211,17 @@ class OriginSearch:
             return None, summary(error)
 
     def _from_host(self, finds_masked: bool | None = None) -> HostFindings:
-        explainer, finds_masked = self.explainer, self.finds_masked if finds_masked is None else finds_masked
-        findings = HostFindings(explainer.replay, explainer.kernels, self.options, self.inputs, finds_masked)
+        explainer = self.explainer
+        if (
+            finds_masked is None
+        ):  # Looking for masked faults changes a loop's rounding, which a long run minds.
+            is_long = bool(self.failure.bad) and is_long_run(explainer.replay.body)
+            finds_masked = self.finds_masked and not is_long
+        aim = Aim(
+            finds_masked, failed=frozenset(self.failure.bad), patterned=frozenset(self.failure.patterns)
+        )
+        memory = Memory() if self._memory.logs else self._memory
+        findings = HostFindings(explainer.replay, explainer.kernels, self.options, self.inputs, memory, aim)
         if finds_masked:
             self._for_masked = findings
         return findings
@@ -220,7 +259,9 @@ class OriginSearch:
             and self.explainer.replay.body.size <= SHORT_STEP
         ):
             return self.failure.raised
-        same = all(findings.patterns.get(check) == real for check, real in self.failure.patterns.items())
+        same = all(
+            findings.patterns.get(check, -1) in (real, None) for check, real in self.failure.patterns.items()
+        )
         return same and self._has_same_checks(findings)
 
     # The report.
@@ -235,6 +276,15 @@ class OriginSearch:
         # A fault that only the replay has explains nothing.
         faults = [] if (missed or extra) and len(missed) == len(failed) else findings.faults()
         origins = tuple(describe(replay, fault) for fault in faults)
+        log = self._log_around(faults[0]) if faults else None
+        if log and (lanes := [lane for lane in log.lanes if set(lane) <= set(origins[0].index or ())]):
+            lane = f"{', '.join(map(str, lanes[0]))} of the vmap"
+            origins = (
+                dataclasses.replace(origins[0], details={"Lane": lane, **origins[0].details}),
+                *origins[1:],
+            )
+        self.notes += self._loop_notes() if failed and not origins else []
+        self._memory.skips.clear()
         if missed or extra:
             self.notes.append(_mismatch(missed, extra, bool(origins)))
         taped = self.inputs.tapes is not None
@@ -246,9 +296,11 @@ class OriginSearch:
                 tuple(dict.fromkeys(self.notes)),
             )
             found = Report(outputs=outputs, origins=origins, notes=notes, masked=masked, steered=steered)
-            return Explanation(found, intended)
+            found.first_bad = {} if origins else dict(self.failure.firsts)
+            return Explanation(found, intended, log)
 
         if not self.finds_masked:
+            self.failure = self.failure._replace(recurs=None)  # It holds the call, and the report holds this.
             return report(
                 origins, *(functools.partial(self._later, find) for find in (self._masked, self._steered))
             )
@@ -258,6 +310,23 @@ class OriginSearch:
             return report(_suspects(origins, masked))
         self._known = report(origins, masked)
         return report(origins, masked, self._steered(self.notes.append))
+
+    def _log_around(self, fault: Fault) -> LoopLog | None:
+        """Returns the log of the outermost loop around a fault, if it has any iterations before the fault."""
+        loops = fault.site.node.loops() if fault.site.node else []
+        log = self._memory.logs.get(loops[0]) if loops else None
+        return log if log and log.is_stopped and log.loop.position(log.done) == fault.iteration[0] else None
+
+    def _loop_notes(self) -> list[str]:
+        """Says how far the search came in each loop, for a report that has no origin."""
+        notes = []
+        for node, log in list(self._memory.logs.items()):
+            loop = f"The loop{at(self.explainer.replay, node)}"
+            if log.is_stopped:
+                notes.append(f"{loop} first goes bad in iteration {log.loop.position(log.done)}.")
+            elif 0 < log.done < (log.loop.length or 0):
+                notes.append(f"{loop} is finite for at least its first {log.done} iterations.")
+        return notes
 
     def _masked(self, complain: Callable[[str], Any]) -> tuple[Origin, ...]:
         clock.set_stage("looking for masked faults")
@@ -295,6 +364,7 @@ class OriginSearch:
 
     def _later(self, find: Callable[[Callable[[str], Any]], tuple[Origin, ...]]) -> tuple[Origin, ...]:
         complaints: list[str] = []
+        self.timer = self.timer.restarted()
         try:
             return self._timed(functools.partial(find, complaints.append))
         except OutOfTime:

@@ -106,10 +106,11 @@ class _FollowDecisions(SiteEvaluator[Tagged]):
         outs = self.apply(node, values)
         if node in self.replay.decisions:
             number = self._numbers[self.replay.decisions[node]]
-            for i in decisions.compared(node, range(len(values))):
-                given[i] = _joined(
-                    [given[i], jnp.where(jnp.isnan(widen(values[i])), number, NONE)], values[i]
-                )
+            positions = decisions.compared(node, range(len(values)))
+            for i, odd in zip(
+                positions, decisions.arbitrary(node.eqn, [values[i] for i in positions]), strict=True
+            ):
+                given[i] = _joined([given[i], jnp.where(odd != 0, number, NONE)], values[i])
         if all(tag is None for tag in given) or self._tests_for_nan(node):
             return list(map(Tagged, outs))
         if node.op.kind is Kind.IDENTITY:

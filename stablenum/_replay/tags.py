@@ -108,8 +108,17 @@ def largest_together(lanes: Sequence[Tag]) -> list[jax.Array]:
 
 def pattern(x: ArrayLike) -> jax.Array:
     """Returns a checksum of the finite elements' places, to compare a replay with the real run."""
+    x = widen(x)
     spread = (elements(x).astype(jnp.uint32) + 1) * np.uint32(2654435761)
-    return jnp.sum(jnp.where(jnp.isfinite(widen(x)), spread ^ (spread >> 15), NONE), dtype=jnp.uint32)
+    return jnp.sum(jnp.where(jnp.isfinite(x), spread ^ (spread >> 15), NONE), dtype=jnp.uint32)
+
+
+@jax.jit
+def pattern_and_first(x: ArrayLike) -> jax.Array:
+    """Returns the pattern, and the position of the first element that is not finite."""
+    x = widen(x)
+    first = jnp.min(jnp.where(jnp.isfinite(x), LAST, elements(x)), initial=LAST)
+    return jnp.stack([pattern(x), first.astype(jnp.uint32)])
 
 
 class Reached(NamedTuple):

@@ -8,11 +8,22 @@ from __future__ import annotations
 
 import numpy as np
 
+from stablenum._report.history import History
+
 OPENING = 8  # The first calls, which show where an output started.
 _RUNAWAY = 10  # Times the largest magnitude in the first half of the run.
 _DRIFT = 8  # Times the largest in the opening, for an output that is still rising.
 _STILL_RISING = 1.25
 _LEFT_RANGE = 2
+
+
+def history_of(
+    steps: np.ndarray, magnitudes: dict[str, np.ndarray], counts_drift: bool, unit: str = "step"
+) -> History:
+    found = {path: beginning(steps - steps[:1] + 1, row, counts_drift) for path, row in magnitudes.items()}
+    began = sorted(((path, int(steps[i])) for path, i in found.items() if i is not None), key=lambda x: x[1])
+    rows = {path: tuple(row.tolist()) for path, row in magnitudes.items()}
+    return History(tuple(steps.tolist()), rows, dict(began), unit)
 
 
 def beginning(ages: np.ndarray, sizes: np.ndarray, counts_drift: bool) -> int | None:

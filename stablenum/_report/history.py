@@ -17,6 +17,7 @@ class History:
       magnitudes: by output path, the root mean square of its elements at each of `steps`. It is NaN for a
         call that had no such output.
       began: for each output that grew out of its earlier range, the last step before it did, earliest first.
+      unit: what `steps` counts: "step" for the calls of a guard, or "iteration" for those of a loop.
     """
 
     __module__ = "stablenum"
@@ -24,6 +25,7 @@ class History:
     steps: tuple[int, ...] = ()
     magnitudes: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
     began: dict[str, int] = dataclasses.field(default_factory=dict)
+    unit: str = "step"
 
     @property
     def grew(self) -> tuple[str, ...]:

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from html import escape as escape_html
 from typing import TYPE_CHECKING, Any
 
+from stablenum._text import printable
+
 if TYPE_CHECKING:
     from stablenum._report.history import History
     from stablenum._report.report import Origin, Report
@@ -19,11 +21,6 @@ _MOST_OUTPUTS = 6
 _MOST_OTHERS = 3
 _MOST_NUMBERS = 12
 _WIDTH = 100
-
-
-def printable(line: str) -> str:
-    """Spells out every character that a terminal would obey or hide, line breaks included."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
 
 
 def escape(*lines: str) -> str:
@@ -68,7 +65,8 @@ def _headline(report: Report) -> str:
             title += ", but a NaN decided some"
         return f"{title} ({step[0]})" if step else title
     scope = f" in {origin.scope}" if origin.scope else ""
-    return f"{origin.cause}{scope} ({', '.join([origin.phase, *step])})"
+    when = [origin.phase, *step, *(f"iteration {i}" for i in origin.iteration[:1])]
+    return f"{origin.cause}{scope} ({', '.join(when)})"
 
 
 def _location(origin: Origin | None) -> list[str]:
@@ -105,7 +103,7 @@ def growth(history: History) -> list[str]:
         sizes, step = history.magnitudes[path], history.began[path]
         usual = statistics.median(x for x in sizes[: history.steps.index(step) + 1] if 0 < x < math.inf)
         times, before, after = (number(float(f"{x:.2g}")) for x in (sizes[-1] / usual, usual, sizes[-1]))
-        return f"from step {step}, {path} grew {times} times, from {before} to {after}"
+        return f"from {history.unit} {step}, {path} grew {times} times, from {before} to {after}"
 
     return _some(list(map(line, history.grew)), _MOST_OTHERS)
 
@@ -131,7 +129,8 @@ def _rows(report: Report) -> list[tuple[str, str]]:
             rows.append(("Shard", ", ".join(f"{axis}={index}" for axis, index in origin.shard.items())))
         rows += origin.details.items()
     if report.outputs:
-        rows.append(("Outputs", some_paths(report.outputs)))
+        first = {path: subscript(index) for path, index in report.first_bad.items()}
+        rows.append(("Outputs", some_paths([path + first.get(path, "") for path in report.outputs])))
     elif report.origin:
         why = (
             "but a NaN decided them"

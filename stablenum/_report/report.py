@@ -13,7 +13,7 @@ from stablenum._report.history import History
 
 FORMAT_VERSION = 1
 # The JSON has these keys only where they hold something.
-_OPTIONAL = ("steered", "examples", "examples_note", "history")
+_OPTIONAL = ("steered", "examples", "examples_note", "history", "first_bad")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,6 +83,7 @@ class Report:
         empty if the state is at fault, if no row alone is, or if that is not known.
       examples_note: which of those it is, in words. Empty if the call had no batch.
       history: from a guard, the magnitudes of the outputs in the calls before. Otherwise None.
+      first_bad: in a report with no origin, the index of the first bad element of each output, by path.
     """
 
     __module__ = "stablenum"
@@ -99,10 +100,11 @@ class Report:
         examples: tuple[int, ...] = (),
         examples_note: str = "",
         history: History | None = None,
+        first_bad: dict[str, tuple[int, ...]] | None = None,
     ) -> None:
         self.outputs, self.origins, self.notes, self.step = outputs, origins, notes, step
         self.examples, self.examples_note, self.history = examples, examples_note, history
-        self._masked, self._steered = masked, steered
+        self._masked, self._steered, self.first_bad = masked, steered, first_bad or {}
 
     @property
     def masked(self) -> tuple[Origin, ...]:
@@ -166,6 +168,7 @@ class Report:
                 examples=tuple(data.get("examples", ())),
                 history=_history(data["history"]) if "history" in data else None,
                 examples_note=data.get("examples_note", ""),
+                first_bad={path: tuple(index) for path, index in data.get("first_bad", {}).items()},
             )
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"This report is damaged: {error!r}. Use an intact copy.") from error
@@ -231,7 +234,7 @@ def _number(x: Any) -> Any:
 def _history(data: dict[str, Any]) -> History:
     magnitudes = {path: tuple(map(float, sizes)) for path, sizes in data["magnitudes"].items()}
     began = sorted(data["began"].items(), key=lambda pair: pair[1])
-    return History(tuple(data["steps"]), magnitudes, dict(began))
+    return History(tuple(data["steps"]), magnitudes, dict(began), data.get("unit", "step"))
 
 
 def _origin(data: dict[str, Any]) -> Origin:

@@ -25,7 +25,7 @@ def only_reports(node: Node) -> bool:
 def call_unordered(node: Node, operands: Arrays) -> Arrays:
     """Calls an `io_callback` that no tape holds. A repair has no place in the order of effects."""
     eqn = node.eqn.replace(params={**node.eqn.params, "ordered": False})
-    return bind_promoted(Node(eqn, node.parent, node.expand), operands)
+    return bind_promoted(Node(eqn, node.home, node.expand), operands)
 
 
 def is_ref(x: Any) -> bool:

@@ -8,7 +8,8 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -89,6 +90,22 @@ class Arguments(NamedTuple):
             objects = objects or nnx.Objects.merge(self.graph, self.state)
         args, kwargs = objects.put_back((self.args, self.kwargs)) if objects else (self.args, self.kwargs)
         return tuple(map(_unwrapped, args)), {name: _unwrapped(x) for name, x in kwargs.items()}
+
+
+class FlatCall(NamedTuple):
+    """A call's arguments: the traced leaves, all the rest, and what the step may change in place.
+
+    Attributes:
+      refs: the `jax.Ref`s whose values stand in `arrays`, by position. Closed-over ones come last there.
+    """
+
+    layout: Layout
+    arrays: list[Any]
+    objects: nnx.Objects | None
+    refs: Mapping[int, jax.Ref] = types.MappingProxyType({})
+
+    def arguments(self) -> Arguments:
+        return self.layout.fill(self.arrays[: self.layout.treedef.num_leaves - len(self.layout.static)])
 
 
 def _unwrapped(x: Any) -> Any:

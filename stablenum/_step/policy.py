@@ -6,6 +6,8 @@ import dataclasses
 import fnmatch
 from collections.abc import Iterable, Sequence
 
+from stablenum._text import printable
+
 Patterns = str | Iterable[str]
 _MOST_LISTED = 40
 
@@ -14,10 +16,10 @@ _MOST_LISTED = 40
 class Policy:
     ignore: tuple[str, ...] = ()
     allow_inf: tuple[str, ...] | bool = False
-    strict: bool = False
+    strict: bool | None = False
 
     @classmethod
-    def of(cls, ignore: Patterns, allow_inf: bool | Patterns, strict: bool = False) -> Policy:
+    def of(cls, ignore: Patterns, allow_inf: bool | Patterns, strict: bool | None = False) -> Policy:
         return cls(
             _patterns("ignore", ignore),
             allow_inf if isinstance(allow_inf, bool) else _patterns("allow_inf", allow_inf),
@@ -48,7 +50,7 @@ def _matching(option: str, patterns: Sequence[str], paths: Sequence[str]) -> set
         found = [p for p in paths if fnmatch.fnmatchcase(f"/{p}/", f"*/{pattern}/*") or p == pattern]
         if not found:
             more = f"\n  and {len(paths) - _MOST_LISTED} more" if len(paths) > _MOST_LISTED else ""
-            listing = "".join(f"\n  {path}" for path in paths[:_MOST_LISTED]) or " none"
+            listing = "".join(f"\n  {printable(path)}" for path in paths[:_MOST_LISTED]) or " none"
             raise ValueError(
                 f"The `{option}` pattern {pattern!r} matches no output. The paths are:{listing}{more}"
             )

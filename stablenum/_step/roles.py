@@ -7,7 +7,6 @@ reads and a gradient then updates. Names and shapes decide only what that leaves
 from __future__ import annotations
 
 import collections
-import contextlib
 import enum
 import functools
 import math
@@ -19,10 +18,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from stablenum import _compat
-from stablenum._jaxpr import source
-from stablenum._jaxpr.evaluate import Evaluator
-from stablenum._jaxpr.nodes import Node
+from stablenum._jaxpr import dataflow, source
+from stablenum._jaxpr.nodes import Aval, Node, Value
 from stablenum._step.traced import TracedStep
 from stablenum._tree import is_inexact
 
@@ -97,8 +94,8 @@ def _join(sources: Iterable[_Source]) -> _Source:
     return _Source(*(functools.reduce(operator.or_, field) for field in zip(*sources, strict=True)))
 
 
-class _Flow(Evaluator):
-    """Follows sources in place of values.
+class _Sources(dataflow.Forward[_Source]):
+    """Finds the source of each value.
 
     Attributes:
       read: the inputs that a differentiated function reads, other than through an earlier update.
@@ -106,60 +103,43 @@ class _Flow(Evaluator):
     """
 
     def __init__(self) -> None:
-        super().__init__()
         self.read = self.meet_gradient = 0
 
-    def lift(self, value: Any) -> _Source:
+    def constant(self, value: Value, aval: Aval) -> _Source:
         return _Source()
 
-    def at(self, node: Node) -> Any:
-        return contextlib.nullcontext()
+    def join(self, facts: Sequence[_Source]) -> _Source:
+        return _join(facts)
 
-    def equation(self, node: Node, boxes: list[_Source]) -> list[_Source]:
-        names, whole, results = source.transformations(node), _join(boxes), node.eqn.outvars
-        if "jvp" in names or "transpose" in names:
-            self.read |= _join(box for box in boxes if not box.is_late).inputs
-            backward = "transpose" in names
+    def enters(self, node: Node) -> bool:
+        return {"jvp", "transpose"}.isdisjoint(source.transformations(node))
+
+    def primitive(self, node: Node, facts: list[_Source]) -> list[_Source]:
+        whole, results = _join(facts), node.eqn.outvars
+        if not self.enters(node):
+            self.read |= _join(fact for fact in facts if not fact.is_late).inputs
+            backward = "transpose" in source.transformations(node)
             return [_Source(whole.inputs, 0, backward, backward or whole.is_late)] * len(results)
-        if node.bodies:
-            return self._through(node, boxes)
         self.meet_gradient |= whole.inputs if whole.is_gradient else 0
 
-        def result(aval: Any) -> _Source:
-            pairs = zip(boxes, node.eqn.invars, strict=True)
-            alike = _join(box for box, atom in pairs if _size(atom.aval) == _size(aval))
-            return whole._replace(
-                continues=alike.continues, is_gradient=whole.is_gradient and is_inexact(aval)
-            )
+        def result(aval: Aval) -> _Source:
+            pairs = zip(facts, node.eqn.invars, strict=True)
+            alike = _join(fact for fact, atom in pairs if _size(atom.aval) == _size(aval))
+            is_gradient = whole.is_gradient and is_inexact(aval)
+            return whole._replace(continues=alike.continues, is_gradient=is_gradient)
 
         return [result(var.aval) for var in results]
 
-    def _through(self, node: Node, boxes: list[_Source]) -> list[_Source]:
-        if node.name not in ("scan", "while"):
-            branches = [self.run(body, node.operands_of(body, boxes)) for body in node.bodies]
-            return [_join(outs) for outs in zip(*branches, strict=True)]
-        body = node.bodies[-1]
-        boxes = node.operands_of(body, boxes)
-        if node.name == "scan":
-            first, count = _compat.scan_arity(node.eqn)
-        else:
-            first, count = node.eqn.params["body_nconsts"], len(body.outvars)
-        while True:
-            outs, carry = self.run(body, boxes), boxes[first : first + count]
-            if (merged := [_join(pair) for pair in zip(carry, outs, strict=False)]) == carry:
-                return outs
-            boxes[first : first + count] = merged
 
-
-def _size(aval: Any) -> int:
+def _size(aval: Aval) -> int:
     return math.prod(getattr(aval, "shape", ()))
 
 
-def _type(aval: Any) -> tuple[tuple[int, ...], Any]:
+def _type(aval: Aval) -> tuple[tuple[int, ...], Any]:
     return getattr(aval, "shape", ()), getattr(aval, "dtype", None)
 
 
-def _is_key(aval: Any) -> bool:
+def _is_key(aval: Aval) -> bool:
     shape, dtype = _type(aval)
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or (dtype == np.uint32 and shape[-1:] == (2,))
 
@@ -175,7 +155,7 @@ class _Guess:
         self.paths, self.out_paths = step.input_paths, step.results.paths
         self.avals: list[Any] = [var.aval for var in step.body.invars]
         self.shapes = [_type(aval)[0] for aval in self.avals]
-        self.flow = _Flow()
+        self.flow = _Sources()
         self.outs = self.flow.run(step.body, [_Source(1 << i, 1 << i) for i in range(len(self.avals))])
         self.outputs_like = collections.defaultdict(list)
         for j, atom in enumerate(step.body.outvars):
@@ -191,12 +171,15 @@ class _Guess:
             self.found.update({i: role for i in self._open() if (role := stage(i))})
         self.found.update(dict.fromkeys(self._open(), Role.DATA))
         roles = [self.found[i] for i in range(len(self.avals))]
-        if set(roles) <= {Role.PARAMETER, Role.FIXED} and len(self.paths) == 1 and self.shapes[0]:
+        if set(roles) <= {Role.PARAMETER, Role.FIXED} and len(self.paths) == 1 and self._may_be_data(0):
             roles = [Role.PARAMETER if _PARAMETER_NAMES.search(self.paths[0]) else Role.DATA]
         guess = Roles.given(roles, self.shapes)
         return Roles.given(
             [Role.FIXED if self._is_table(i, guess) else role for i, role in enumerate(roles)], self.shapes
         )
+
+    def _may_be_data(self, i: int) -> bool:
+        return bool(self.shapes[i]) and not _is_key(self.avals[i])
 
     def _open(self) -> list[int]:
         return [i for i in range(len(self.avals)) if i not in self.found]
@@ -215,7 +198,7 @@ class _Guess:
         return bool(_DATA_NAMES.fullmatch(_argument(self.paths[i])))
 
     def _updated(self, i: int) -> Role | None:
-        if _is_key(self.avals[i]) or isinstance(self.avals[i], jax.ref.AbstractRef):
+        if _is_key(self.avals[i]):
             return Role.FIXED
         versions = [j for j in self._like(i) if self.outs[j].continues >> i & 1]
         is_read = self.flow.read >> i & 1

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import chex
 import jax
@@ -14,31 +14,31 @@ import numpy as np
 from jax.extend import core
 
 from stablenum import _compat
+from stablenum._marks import pinning_watches
 from stablenum._step import flatten, nnx
-from stablenum._step.flatten import Arguments, Inputs, Layout, Static
+from stablenum._step.flatten import Arguments, FlatCall, Inputs, Layout, Static
 from stablenum._step.placement import Placement
 from stablenum._step.policy import Policy
 from stablenum._step.snapshot import STREAMS, Snapshot, holds_tracer
 from stablenum._step.traced import TracedStep
+from stablenum._text import summary
+
+_GUARD_LESS = "Guard its jitted part instead, or start the program with `stablenum run`"
 
 
 class Untraceable(Exception):
     """No trace would mean what the step means. The message gives the obstacle, and `advice` the way out."""
 
-    def __init__(self, obstacle: str, advice: str = "Guard its jitted part instead") -> None:
+    def __init__(self, obstacle: str, advice: str = _GUARD_LESS) -> None:
         super().__init__(obstacle)
         self.advice = advice
 
-
-class FlatCall(NamedTuple):
-    """A call's arguments: the traced leaves, all the rest, and the live NNX objects among them."""
-
-    layout: Layout
-    arrays: list[Any]
-    objects: nnx.Objects | None
-
-    def arguments(self) -> Arguments:
-        return self.layout.fill(self.arrays)
+    @property
+    def note(self) -> str:
+        return (
+            "The step cannot be traced, so only what it returns is checked and no line can be named. "
+            f"{self.advice}. It cannot be traced because {self}"
+        )
 
 
 class Step:
@@ -82,8 +82,9 @@ class Step:
         return Step(self.fn if self.is_compiled else jax.jit(self.fn), self.policy)
 
     def inputs(self, call: FlatCall) -> Inputs:
-        """Returns a call's `(args, kwargs)` as its caller passed them, with copies of its NNX objects."""
-        args, kwargs = call.arguments().inputs()
+        """Returns a call's `(args, kwargs)` as they were passed, with copies of NNX objects and Refs."""
+        arrays = [jax.new_ref(x) if i in call.refs else x for i, x in enumerate(call.arrays)]
+        args, kwargs = call._replace(arrays=arrays).arguments().inputs()
         return args[len(self._args) :], kwargs
 
     def arguments(self, inputs: Inputs, with_objects: bool = True) -> tuple[Arguments, nnx.Objects | None]:
@@ -165,13 +166,14 @@ class Step:
             return Snapshot(())
         snapshot = Snapshot([*_owners(self.fn), *(value for _, _, value in layout.static)])
         if snapshot.unseen:
-            raise Untraceable(f"a {snapshot.unseen} among its arguments or in `self`, which can change")
+            raise Untraceable(f"its arguments or `self` hold a {snapshot.unseen}, which can change")
         return snapshot
 
     def trace(self, layout: Layout, arrays: Sequence[Any]) -> TracedStep:
         """Traces a call from the host. A step that JAX compiles shares this trace with the call itself."""
         return self._describe(self._attempt(layout, arrays), layout)
 
+    @pinning_watches()
     def trace_pure(self, layout: Layout, arrays: Sequence[Any]) -> TracedStep:
         """Traces the step anew, and lets its errors through."""
         if self._is_jit:
@@ -194,7 +196,7 @@ class Step:
         """Traces the step, and undoes what its Python code did if that is of no use."""
         if isinstance(self.fn, jax.stages.Compiled):
             advice = "Compile it through the guard: sn.guard(step).lower(...).compile()"
-            raise Untraceable("that it is compiled already", advice)
+            raise Untraceable("it is compiled already", advice)
         statics = [value for _, _, value in layout.static]
         everything, frozen = Snapshot([self.fn, *statics], closures=True), self.watch(layout)
         try:
@@ -204,14 +206,15 @@ class Step:
             if _compat.wants_chexify(error) and not self._asserts_values:
                 self._asserts_values = True
                 return self._attempt(layout, arrays)
+            reason = f"tracing it raised {summary(error)}"
             if _compat.is_closed_over_nnx_change(error):
-                raise Untraceable(summary(error), "Pass its NNX objects as arguments") from error
-            raise Untraceable(summary(error)) from error
+                raise Untraceable(reason, "Pass its NNX objects as arguments") from error
+            raise Untraceable(reason) from error
         kept = [] if self._is_jit else [value for _, _, value in traced.out_info[1].layout.static]
         if frozen.changed():
-            obstacle = "that it changes `self` or an argument"
+            obstacle = "it changes `self` or an argument"
         elif odd := [x for x in kept if holds_tracer(x)]:
-            obstacle = f"that it returns a {type(odd[0]).__name__}, which is no pytree"
+            obstacle = f"it returns a {type(odd[0]).__name__}, which is no pytree"
         else:
             return traced
         everything.restore()
@@ -227,6 +230,7 @@ class Step:
         chex.chexify(lambda: traces.append(self._trace(layout, arrays)), async_check=False)()
         return traces[0]
 
+    @pinning_watches()
     def _trace(self, layout: Layout, arrays: Sequence[Any], name_modules: bool = False) -> jax.stages.Traced:
         if not self._is_jit:
             return self.as_jit.trace(layout, list(arrays), name_modules)
@@ -292,10 +296,6 @@ def _owners(fn: Callable[..., Any]) -> list[Any]:
         bound = jax.tree.leaves((fn.args, fn.keywords))
         return [*_owners(fn.func), *(x for x in bound if isinstance(x, STREAMS))]
     return [fn.__self__ if inspect.ismethod(fn) else fn]
-
-
-def summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:300]}"
 
 
 def inside_transformation() -> TypeError:

@@ -13,9 +13,11 @@ import jax
 from stablenum import _compat
 from stablenum._finite import Severity
 from stablenum._jaxpr import decisions, effects
+from stablenum._jaxpr.dataflow import Place
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._primitives import Kind
-from stablenum._step.flatten import Results
+from stablenum._step import refs
+from stablenum._step.flatten import FlatCall, Results
 from stablenum._step.placement import Placement
 from stablenum._step.policy import Policy
 from stablenum._tree import is_inexact
@@ -71,18 +73,53 @@ class TracedStep:
         input_paths: Sequence[str],
         with_module_names: Callable[[], jax.stages.Traced] | None,
     ) -> None:
-        self.jaxpr, self._traced = traced.jaxpr, traced
+        self.jaxpr, self.refs = traced.jaxpr, refs.Refs()
+        self._program, self._captured = _compat.plain_jaxpr(traced), _compat.captured_tracers(traced)
         self.body = self.unfold()
         self.results, self.placement = results, placement(self.body)
         self.input_paths, self.with_module_names = input_paths, with_module_names
+        if refs.holds_refs(self.body):
+            self._take_refs_out()
         self.nodes = list(self.body.walk())
         self.marks = [node for node in self.nodes if node.name == "stablenum_mark"]
         floats = [is_inexact(atom.aval) for atom in self.body.outvars]
-        self.policy, self.checks = policy, list_checks(policy, results.paths, floats, self.marks)
+        self.policy, self.checks = policy, list_checks(policy, self.results.paths, floats, self.marks)
+
+    def _take_refs_out(self) -> None:
+        self._program, self._captured, self.refs = refs.without_refs(self.body)
+        self.body, self.input_paths = self.unfold(), [*self.input_paths, *self.refs.names]
+        written = [self.input_paths[i] for i in self.refs.written]
+        self.results = dataclasses.replace(self.results, paths=(*self.results.paths, *written))
+        self.placement = dataclasses.replace(
+            self.placement,
+            inputs=(*self.placement.inputs, *[None] * len(self.refs.closed_over)),
+            outputs=(*self.placement.outputs, *[None] * len(written)),
+        )
+        self.with_module_names = None  # That trace would have its Refs still.
 
     def unfold(self, expand: bool = False) -> Body:
-        captured = _compat.captured_tracers(self._traced)
-        return Body(_compat.plain_jaxpr(self._traced), expand=expand, captured=captured)
+        return Body(self._program, expand=expand, captured=self._captured)
+
+    def with_ref_values(self, call: FlatCall) -> FlatCall:
+        """Returns the call as `body` takes it, with the value that each `jax.Ref` holds now."""
+        if not self.refs.positions:
+            return call
+        arrays, live = self.refs.read(call.arrays)
+        return call._replace(arrays=arrays, refs=live)
+
+    def deliver(self, outs: Sequence[jax.Array], call: FlatCall) -> Any:
+        """Returns what the step does, and writes its changes into the call's NNX objects and Refs."""
+        own = len(outs) - len(self.refs.written)
+        for i, value in zip(self.refs.written, outs[own:], strict=True) if call.refs else ():
+            call.refs[i][...] = value
+        return self.results.deliver(outs[:own], call.objects)
+
+    def undo(self, call: FlatCall) -> None:
+        """Puts the call's NNX objects and Refs back as they were before it."""
+        for i in self.refs.written if call.refs else ():
+            call.refs[i][...] = call.arrays[i]
+        if call.objects:
+            call.objects.restore(call.arguments().state)
 
     def placed(self, placement: Placement) -> TracedStep:
         other = copy.copy(self)
@@ -117,17 +154,29 @@ class TracedStep:
         )
         return tuple(check.position for check in everything if check.kind == "output")
 
+    def places(self, check: Check, body: Body | None = None) -> list[Place]:
+        """Returns where a check's floats stand in `body`, which is this step's own or an unfolding of it."""
+        if check.kind == "output":
+            body = body or self.body
+            return [Place(body, body.outvars[check.position])]
+        marks = [node for node in body.walk() if node.name == "stablenum_mark"] if body else self.marks
+        named = [node for node in marks if node.eqn.params["name"] == check.path and check.kind == "watch"]
+        return [Place(node.home, node.eqn.invars[0]) for node in named]
+
     @functools.cached_property
-    def strict_decisions(self) -> frozenset[Node]:
-        """The operations that each call must watch for a NaN."""
-        return frozenset(filter(decisions.is_decision, self.nodes) if self.policy.strict else ())
+    def watched_decisions(self) -> dict[Node, int]:
+        """Numbers the decisions that each call must watch for a NaN."""
+        nodes = list(filter(decisions.is_decision, self.nodes)) if self.policy.strict else []
+        if self.policy.strict is None:
+            checked = (place for check in (*self.outputs, *self.alarms) for place in self.places(check))
+            nodes = decisions.unseen(self.nodes, checked)
+        return {node: number for number, node in enumerate(nodes)}
 
     @functools.cached_property
     def needs_monitor(self) -> bool:
         """Whether something inside the step must come out, which its own executable cannot give."""
-        return bool(
-            self.alarms or self.strict_decisions or self.holds("check") or effects.recordable(self.body)
-        )
+        shows = self.alarms or self.watched_decisions or self.refs.positions
+        return bool(shows or self.holds("check") or effects.recordable(self.body))
 
     @functools.cached_property
     def has_callback(self) -> bool:
@@ -139,9 +188,4 @@ class TracedStep:
         """Whether a second run could be noticed. A callback that is called pure may not be."""
         prints = any(node.op.kind is Kind.EFFECT and node.name != "check" for node in self.nodes)
         declares = any(node.eqn.params.get("has_side_effect") for node in self.nodes)
-        return prints or declares or self.changes_a_ref or self.has_callback
-
-    @functools.cached_property
-    def changes_a_ref(self) -> bool:
-        avals: list[Any] = [var.aval for var in (*self.body.invars, *self.body.constvars)]
-        return any(isinstance(aval, jax.ref.AbstractRef) for aval in avals)
+        return prints or declares or self.has_callback

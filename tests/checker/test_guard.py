@@ -287,17 +287,6 @@ def test_a_replay_that_runs_out_of_memory_falls_back_and_never_hides_the_failure
     assert (report.origin and report.origin.primitive) == ("log" if coarse_works else None)
 
 
-def test_a_step_that_changes_a_ref_is_not_replayed():
-    counter = jax.new_ref(jnp.zeros(()))
-
-    def step(x):
-        counter[...] += 1
-        return jnp.log(x)
-
-    assert "jax.Ref" in failure(step, BAD).report.notes[0]
-    assert counter[...] == 1
-
-
 @pytest.mark.parametrize("steps", [4, 12])
 def test_lag_reports_the_first_failure_with_its_own_inputs(steps):
     total, batch = jnp.zeros(2), np.ones(2, np.float32)
@@ -311,7 +300,7 @@ def test_lag_reports_the_first_failure_with_its_own_inputs(steps):
 
 
 def test_a_lagging_guard_that_is_never_flushed_warns(monkeypatch):
-    monkeypatch.setattr("stablenum._guard.guard._is_ready", lambda call: False)
+    monkeypatch.setattr("stablenum._guard.backlog._is_ready", lambda call: False)
     guarded = sn.guard(functools.partial(jnp.sqrt), lag=2)
     guarded(BAD)
     with pytest.warns(UserWarning, match="flush"):

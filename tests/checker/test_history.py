@@ -24,9 +24,9 @@ def report_of(run, step, **options):
 def recorded(sizes):
     """Feeds a recorder without a step. `sizes` gives each output's magnitude at each call."""
     recorder, checks = Recorder(), [Check(path, "output", 0) for path in sizes]
-    call = types.SimpleNamespace(plan=None, checks=checks, outputs=[0.0] * len(sizes))
-    for call.number, call.sums_on_host in enumerate(np.square(np.float64(list(sizes.values()))).T):
-        recorder.record(call, False)
+    call = types.SimpleNamespace(plan=None, checks=checks)
+    for number, magnitudes in enumerate(np.float64(list(sizes.values())).T):
+        recorder.record(number, call, magnitudes)
     return recorder
 
 

@@ -108,7 +108,7 @@ def test_a_bad_budget(budget):
 def test_a_long_search_names_its_step_and_shows_progress(monkeypatch):
     shown, lines, go = threading.Event(), [], HostOperations.go
     monkeypatch.setattr(clock, "_FIRST_WORD", 0.01)
-    monkeypatch.setattr(clock, "print", lambda line, **_: (lines.append(line), shown.set()), raising=False)
+    monkeypatch.setattr(clock, "say", lambda line: (lines.append(line), shown.set()))
     monkeypatch.setattr(HostOperations, "go", lambda self: (shown.wait(60), go(self)))
     assert failure(root, BAD, first_step=41).report.origin
     assert "step 41" in lines[0] and "operations so far" in lines[0]
@@ -124,5 +124,6 @@ def test_a_fault_that_does_not_recur_names_the_shard_and_its_device(monkeypatch)
     monkeypatch.setattr(Runner, "_call", faulty_hardware)
     report = failure(jax.jit(root, donate_argnums=0), jax.device_put(jnp.ones(8), rows)).report
     (note,) = report.notes
+    assert report.first_bad == {"out": (5,)} and "out[5]" in str(report)
     assert report.origin is None and "hardware" in note
     assert note.endswith(f"out was bad in [4:6] on {rows.mesh.devices[2]}.")

@@ -20,7 +20,7 @@ consume = jax.jit(lambda x: x + 1, donate_argnums=0)
 @pytest.fixture
 def never_ready(monkeypatch):
     """As on a busy device, a call with `lag` is judged as late as it may be."""
-    monkeypatch.setattr("stablenum._guard.guard._is_ready", lambda call: False)
+    monkeypatch.setattr("stablenum._guard.backlog._is_ready", lambda call: False)
 
 
 def _in_a_loop(x):

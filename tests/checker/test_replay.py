@@ -118,6 +118,7 @@ def test_a_loop_runs_compiled_up_to_the_iteration_that_goes_bad(static, runs, ho
 @pytest.mark.parametrize("short", [True, False])
 def test_a_fault_that_stays_in_a_long_loop(short, runs, monkeypatch):
     """A short step is compiled whole, which is exact. A long one skips ahead, and says so."""
+    monkeypatch.setattr(host_control, "LONG_RUN", 10**9)
     if not short:
         monkeypatch.setattr(host_control, "SHORT_STEP", 0)
         monkeypatch.setattr(search, "SHORT_STEP", 0)

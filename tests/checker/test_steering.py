@@ -65,7 +65,8 @@ HARMLESS = {
     "a masked slope": lambda x, y: jax.grad(lambda w: jnp.where(x > 0, jax.nn.relu(y + w), 0).sum())(x),
     "the nan functions": lambda x, y: (jnp.nanmedian(y), jnp.nanargmax(y), jnp.fmax(y, 0), jnp.fmin(y, 1)),
     "a safe function": lambda x, y: (sn.safe_mean(y, where=x > 0), sn.safe_softmax(y, where=x > 0)),
-    "an infinity": lambda x, y: jnp.argmax(1 / (x + 1)),
+    "an infinity that loses": lambda x, y: jnp.argmin(1 / (x + 1)),
+    "a mask that wins": lambda x, y: jnp.argmax(jnp.where(x > 9, x, -jnp.inf)),
     "what a sort carries along": lambda x, y: lax.sort((x, y), num_keys=1)[1][1:],
 }
 
@@ -106,7 +107,7 @@ def test_the_report_names_the_decision_and_what_it_changed():
         assert words.startswith("the test of a loop at") and words.endswith(f":{line}, and so out/trips")
         assert "a NaN decided" in str(report) and "Masked" not in str(report)
         assert sn.Report.from_dict(report.to_dict()).steered[0].details == report.steered[0].details
-    sn.guard(step)(BAD)
+    sn.guard(step, strict=False)(BAD)
     sn.guard(step, strict=True, ignore="trips")(BAD)
 
 
