@@ -45,7 +45,8 @@ from stablenum._optax.health import HealthState, health, record_health
 from stablenum._optax.skipping import SkipNonfiniteState, ZeroNonfiniteState, skip_nonfinite, zero_nonfinite
 from stablenum._ranges import Range, Ranges, ranges
 from stablenum._report.history import History
-from stablenum._report.report import NonFiniteError, Origin, Report
+from stablenum._report.origin import Origin
+from stablenum._report.report import NonFiniteError, Report, SpikeWarning
 from stablenum._stabilize import stabilize
 
 __version__ = "0.2.0"
@@ -65,6 +66,7 @@ __all__ = [
     "Ranges",
     "Report",
     "SkipNonfiniteState",
+    "SpikeWarning",
     "Status",
     "ZeroNonfiniteState",
     "audit",

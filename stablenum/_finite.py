@@ -81,7 +81,7 @@ def severities(arrays: Sequence[ArrayLike]) -> jax.Array:
 
 @jax.jit
 def _compiled_severity(x: jax.Array) -> jax.Array:
-    return over_replicas(severity(x), lax.pmax)
+    return over_replicas(severity(x), lax.pmax, [x])
 
 
 def read_severities(arrays: Sequence[ArrayLike]) -> list[Severity]:

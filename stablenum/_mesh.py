@@ -88,10 +88,13 @@ def on_any_process(flag: bool, mesh: jax.sharding.Mesh) -> bool:
     return bool(jax.make_array_from_callback((mesh.size,), sharding, lambda _: np.array([flag])).any())
 
 
-def over_replicas(tree: Any, combine: Callable[[jax.Array, tuple[Any, ...]], jax.Array]) -> Any:
-    """Combines the copies of replicated values. They differ after a `shard_map` that wrongly claims not."""
-    mesh = jax.typeof(jax.tree.leaves(tree)[0]).sharding.mesh
-    if mesh.size <= 1:
+def over_replicas(tree: Any, combine: Callable[..., jax.Array], beside: Iterable[Any] = ()) -> Any:
+    """Combines the copies of replicated values. They differ after a `shard_map` that wrongly claims not.
+
+    The mesh is that of `tree`, or else of the arrays `beside` it.
+    """
+    meshes = (jax.typeof(x).sharding.mesh for x in (*jax.tree.leaves(tree), *beside))
+    if (mesh := next((mesh for mesh in meshes if mesh.size > 1), None)) is None or mesh.manual_axes:
         return tree
     each = functools.partial(jax.tree.map, lambda x: combine(x, mesh.axis_names))
     with jax.sharding.use_abstract_mesh(mesh):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from stablenum._report import render
-from stablenum._report.report import Origin
+from stablenum._report.origin import Origin
 
 Range = tuple[float, float]
 _MOST_LISTED = 40

@@ -8,7 +8,8 @@ import warnings
 from typing import Any
 
 from stablenum._report import render
-from stablenum._report.report import Origin, Report
+from stablenum._report.origin import Origin
+from stablenum._report.report import Report
 
 FORMAT_VERSION = 1
 _WIDTH = 100

@@ -22,7 +22,7 @@ from stablenum._jaxpr.evaluate import Evaluator
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.phases import Phases
 from stablenum._primitives import Kind
-from stablenum._report.report import Origin
+from stablenum._report.origin import Origin
 from stablenum._stabilize.nudges import Edge, edges
 from stablenum._tree import is_inexact
 

@@ -9,7 +9,9 @@ from stablenum._audit.changes import Change, Family, Values
 from stablenum._audit.survey import Hazard, Survey
 from stablenum._audit.trials import Failed
 from stablenum._jaxpr import source
-from stablenum._report.report import Origin, Report
+from stablenum._report.diagnosis import Cause
+from stablenum._report.origin import Origin
+from stablenum._report.report import Report
 
 Line = tuple[str | None, int | None]
 
@@ -57,7 +59,7 @@ def is_at(origin: Origin, hazard: Hazard) -> bool:
 
 
 def is_overflow(origin: Origin) -> bool:
-    return "overflow" in origin.cause
+    return origin.kind is Cause.OVERFLOW
 
 
 def is_large_gradient(origin: Origin | None, survey: Survey) -> bool:

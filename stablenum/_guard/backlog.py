@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import inspect
 import threading
+import traceback
 import warnings
 import weakref
 from typing import Any
@@ -14,6 +16,8 @@ import numpy as np
 from stablenum._guard import donation, measure
 from stablenum._guard.calls import Dispatched, Outcome, StepRaised
 from stablenum._guard.investigation import Investigation, Tools, with_likely_cause
+from stablenum._jaxpr import source
+from stablenum._report.report import SpikeWarning
 
 
 @dataclasses.dataclass(slots=True)
@@ -101,11 +105,13 @@ class Backlog:
                 interrupt.add_note(f"{step} The next call or .flush() does that.")
                 raise
             calls.popleft()
-            if errors and on_error is None:
+            if errors and isinstance(errors[0], SpikeWarning):
+                warnings.warn(errors.pop(), stacklevel=_depth_of_caller())  # type: ignore[call-overload]
+            elif errors and on_error is None:
                 calls.clear()  # They ran on its bad state.
                 queue.latest_inputs = []
                 return errors
-            if errors and on_error:
+            elif errors and on_error:
                 on_error(errors.pop())
         return []
 
@@ -113,20 +119,29 @@ class Backlog:
         if entry.investigation is None:
             outcome = measure.read(entry.call)
             if not outcome.is_suspect:
-                self._note_healthy(entry, outcome)
-                return []
+                return self._note_healthy(entry, outcome)
             entry.investigation = Investigation(self.tools, entry.call, outcome, entry.number)
         if error := entry.investigation.error():
             return [error]
-        self._note_healthy(entry, entry.investigation.outcome)
-        return []
+        return self._note_healthy(entry, entry.investigation.outcome)
 
-    def _note_healthy(self, entry: _Unchecked, outcome: Outcome) -> None:
+    def _note_healthy(self, entry: _Unchecked, outcome: Outcome) -> list[Exception]:
+        """Returns a `SpikeWarning` if the call's loss has leapt."""
         call, plan = entry.call, entry.call.plan
         if recorder := self.tools.recorder:
-            recorder.record(entry.number, call, measure.true_magnitudes(call, outcome))
+            magnitudes = measure.true_magnitudes(call, outcome)
+            recorder.record(entry.number, call, magnitudes)
+            if plan and (leap := self.tools.losses.see(plan, magnitudes)):
+                return [Investigation(self.tools, call, outcome, entry.number).warning(*leap)]
         if plan and not plan.step.has_side_effects:
             plan.healthy.offer(entry.number, call.flat.arrays, lambda: plan.roles)
+        return []
+
+
+def _depth_of_caller() -> int:
+    """Returns the `stacklevel` of the first frame that the user wrote."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    return next((depth for depth, file in enumerate(files) if source.module_of(file) is None), 1)
 
 
 def _is_ready(call: Dispatched) -> bool:

@@ -21,8 +21,9 @@ from stablenum._replay import compiled, findings, tags
 from stablenum._replay.compiled import Followed, Query, Read
 from stablenum._replay.describe import Fault, describe
 from stablenum._replay.replay import Options, Replay, ReplayInputs
+from stablenum._report.origin import Origin
 from stablenum._report.render import subscript
-from stablenum._report.report import NonFiniteError, Origin, Report
+from stablenum._report.report import NonFiniteError, Report
 from stablenum._step import flatten
 from stablenum._step.flatten import FlatCall
 from stablenum._step.policy import Patterns, Policy

@@ -52,7 +52,7 @@ class Dumps:
             say(problem := f"No dump was written to {settings.dump}: {summary(error)}")
             return Saved(problem=problem)
         self.left -= 1
-        say(f"saved {folder}. Searching for the origin")
+        say(f"saved {folder}. Searching for the cause")
         return Saved(folder)
 
     def complete(self, saved: Saved | None, error: Any) -> None:
@@ -68,7 +68,9 @@ class Dumps:
                 f"The inputs are in {folder}, but the report could not be added: {summary(failure)}"
             )
         else:
-            what = "The report is" if error.inputs is None else "The report and the inputs are"
+            what = (
+                "The report is" if getattr(error, "inputs", ()) is None else "The report and the inputs are"
+            )
             error.add_note(f"{what} in {folder}. Open it with sn.load_dump or `stablenum show`.")
 
     def discard(self, saved: Saved | None, number: int) -> None:

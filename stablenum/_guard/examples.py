@@ -8,23 +8,27 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from stablenum._guard.batches import Batch
+from stablenum._guard.batches import MOST_BYTES, Batch, is_too_large
 from stablenum._guard.calls import Dispatched, Outcome
 from stablenum._guard.trials import Trials
 from stablenum._report import render
-from stablenum._report.report import Origin
+from stablenum._report.origin import Origin
 from stablenum._step.roles import Role
+from stablenum._text import summary
 
 # Processes must make the same runs, so several go by their number alone. One goes by the clock too.
 _RUNS_IN_LOCKSTEP, _MOST_RUNS, _SECONDS = 48, 600, 20.0
 _LEAST_FILLERS, _MOST_FILLERS, _SECONDS_FOR_FILLERS = 4, 48, 1.0
-_OUTLIER = 10  # Times the largest magnitude in a batch that passed.
+# Times the largest magnitude in a batch that passed. Among 100 normal numbers that is 2.5, give or take a
+# fifth, and a feature of 19 then overflows a Poisson regression.
+_OUTLIER = 3
+Fails = Callable[[Dispatched, Outcome], bool]  # Tells whether a rerun has gone wrong in the same way.
 
 
-class Verdict(NamedTuple):
+class Blame(NamedTuple):
     """What is at fault, in a word and in a sentence."""
 
-    blames: Literal["data", "state", "unknown"]
+    on: Literal["data", "state", "unknown"]
     words: str
     rows: tuple[int, ...] = ()
 
@@ -33,37 +37,54 @@ class _OutOfRuns(Exception):
     pass
 
 
-class RowSearch:
-    """The search for one failing call.
+def runs_again(trials: Trials) -> bool:
+    """Tells whether `find` will run the step."""
+    return bool(trials.plan.roles.batched) and not trials.plan.step.has_side_effects
 
-    Args:
-      fails: tells whether a rerun has gone wrong in the same way as the call itself.
-    """
 
-    def __init__(self, trials: Trials, fails: Callable[[Dispatched, Outcome], bool]) -> None:
+def find(trials: Trials, fails: Fails, origin: Origin | None, follows_growth: bool) -> Blame | None:
+    """Returns None for a call that has no batch. `follows_growth` tells that an overflow ended a rise."""
+    try:
+        plan = trials.plan
+        if not plan.roles.batched:
+            return None
+        if plan.step.has_side_effects:
+            return Blame(
+                "unknown", "not looked for, as that would repeat the step's side effects or callbacks"
+            )
+        if is_too_large(plan.roles, trials.flat.arrays):
+            return Blame("unknown", f"not looked for, as the data is over {MOST_BYTES >> 20} MiB")
+        return _RowSearch(trials, fails).blame(origin, follows_growth)
+    except Exception as error:
+        return Blame("unknown", f"not known, as the search for them failed: {summary(error)}")
+
+
+class _RowSearch:
+    """The search for one failing call."""
+
+    def __init__(self, trials: Trials, fails: Fails) -> None:
         plan = trials.plan
         self._trials, self._has_failed = trials, fails
         self._step, self._roles, self._healthy = plan.step, plan.roles, plan.healthy.batch
         self._data = Batch.copy(0, plan.roles, trials.flat.arrays).leaves
         self._is_alone = trials.clock.mesh is None
         self._start, self._runs = time.monotonic(), 0
-        self._guilty: list[int] = []
+        self._responsible: list[int] = []
 
-    def verdict(self, origin: Origin | None, follows_growth: bool) -> Verdict:
-        """`follows_growth` tells that an overflow ended a stretch of growth."""
+    def blame(self, origin: Origin | None, follows_growth: bool) -> Blame:
         roles = dict(zip(self._step.input_paths, self._roles.of, strict=True))
         if origin and origin.argument and roles[origin.argument] is not Role.DATA:
-            return Verdict("state", f"not the data: `{origin.argument}` came in bad")
-        # At the brink, it is chance which ordinary batch tips a run over.
+            return Blame("state", f"not the data: `{origin.argument}` was not finite when it came in")
+        # Just below an overflow, it is chance which ordinary batch causes it.
         if follows_growth and self._is_ordinary():
-            return Verdict("state", "not the data, which is of its usual size: the state had grown")
+            return Blame("state", "not the data, which is of its usual size: the state had grown")
         try:
             return self._with_healthy_rows(self._healthy) if self._healthy else self._with_own_rows()
         except _OutOfRuns:
             ended = f"The search ended after {self._runs} runs of the step"
-            if self._guilty:
-                return self._guilty_rows(f", and perhaps others. {ended}")
-            return Verdict("unknown", f"not known. {ended}")
+            if self._responsible:
+                return self._blame_rows(f", and perhaps others. {ended}")
+            return Blame("unknown", f"not known. {ended}")
 
     def _is_ordinary(self) -> bool:
         def size(x: np.ndarray) -> float:
@@ -73,30 +94,28 @@ class RowSearch:
             return False
         return all(size(x) <= _OUTLIER * size(self._healthy.leaves[i]) for i, x in self._data.items())
 
-    def _with_healthy_rows(self, healthy: Batch) -> Verdict:
+    def _with_healthy_rows(self, healthy: Batch) -> Blame:
         if self._fails(healthy.leaves):
-            return Verdict(
-                "state", f"not the data: the batch that passed at step {healthy.step} now fails too"
-            )
+            return Blame("state", f"not the data: the batch that passed at step {healthy.step} now fails too")
         passes = f"the batch of step {healthy.step} still passes"
         filler = {i: healthy.leaves[i] for i in self._roles.batched}
         if len(filler) < len(healthy.leaves) and self._fails(filler):
-            return Verdict("data", f"the data, but not the rows of {self._names()}: {passes}")
-        return self._bisect(filler) or Verdict("data", f"the batch as a whole, and no row alone: {passes}")
+            return Blame("data", f"the data, but not the rows of {self._names()}: {passes}")
+        return self._bisect(filler) or Blame("data", f"the batch as a whole, and no single row: {passes}")
 
-    def _with_own_rows(self) -> Verdict:
+    def _with_own_rows(self) -> Blame:
         size = self._roles.batch_size
         if size < 2 or not self._is_alone:
-            return Verdict("unknown", "not known, since no earlier batch of this shape has passed")
+            return Blame("unknown", "not known, since no earlier batch of this shape has passed")
         for tried, rows in enumerate(self._likely_good_rows()):
             late = time.monotonic() - self._start > _SECONDS_FOR_FILLERS
             if tried == _MOST_FILLERS or (tried >= _LEAST_FILLERS and late):
                 break
             filler = {i: self._data[i][np.resize(rows, size)] for i in self._roles.batched}
             if not self._fails(filler):
-                words = "the batch as a whole, and no row alone: a part of it passes when repeated"
-                return self._bisect(filler) or Verdict("data", words)
-        return Verdict("unknown", "the state or the batch as a whole: each part that was tried fails too")
+                words = "the batch as a whole, and no single row: a part of it passes when repeated"
+                return self._bisect(filler) or Blame("data", words)
+        return Blame("unknown", "the state or the batch as a whole: each part that was tried fails too")
 
     def _likely_good_rows(self) -> Iterator[np.ndarray]:
         """Large sets come first, since repeated rows can make faults of their own."""
@@ -109,7 +128,7 @@ class RowSearch:
             blocks = np.array_split(rows, parts)
             yield from (blocks[i] for i in np.random.default_rng(0).permutation(parts))
 
-    def _bisect(self, filler: dict[int, np.ndarray]) -> Verdict | None:
+    def _bisect(self, filler: dict[int, np.ndarray]) -> Blame | None:
         """The step passes on `filler`, and fails with all its own rows."""
 
         def fails_with(rows: Sequence[int]) -> bool:
@@ -118,26 +137,26 @@ class RowSearch:
                 x[rows] = self._data[i][rows]
             return self._fails(mixed)
 
-        def narrow(rows: list[int]) -> None:
-            if len(rows) == 1:
-                self._guilty += rows
-                return
-            for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
-                if fails_with(half):
-                    narrow(half)
-
         everyone = list(range(self._roles.batch_size))
-        narrow(everyone)
-        if not self._guilty:
+        waiting = [everyone]
+        while waiting:
+            rows = waiting.pop()
+            if rows is not everyone and not fails_with(rows):
+                continue
+            if len(rows) == 1:
+                self._responsible += rows
+            else:
+                waiting += [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
+        if not self._responsible:
             return None
-        rest = sorted(set(everyone) - set(self._guilty))
+        rest = sorted(set(everyone) - set(self._responsible))
         if not rest:
-            return self._guilty_rows(", which is all that there are")
-        return self._guilty_rows(". The other rows fail too, together" if fails_with(rest) else "")
+            return self._blame_rows(", which is all that there are")
+        return self._blame_rows(". The batch also fails without those rows" if fails_with(rest) else "")
 
-    def _guilty_rows(self, remark: str) -> Verdict:
-        rows = f"row{'s' * (len(self._guilty) > 1)} {render.some_numbers(self._guilty)}"
-        return Verdict("data", f"{rows} of {self._names()}{remark}", tuple(self._guilty))
+    def _blame_rows(self, remark: str) -> Blame:
+        rows = f"row{'s' * (len(self._responsible) > 1)} {render.some_numbers(self._responsible)}"
+        return Blame("data", f"{rows} of {self._names()}{remark}", tuple(self._responsible))
 
     def _names(self) -> str:
         return render.some_paths([self._step.input_paths[i] for i in self._roles.batched])

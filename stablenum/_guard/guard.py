@@ -74,7 +74,8 @@ class Guard(Generic[P, R]):
         self._backlog.number = number
 
     def _share_history_with(self, other: Guard[..., Any]) -> None:
-        self._backlog.tools = self._backlog.tools._replace(recorder=other._backlog.tools.recorder)
+        theirs = other._backlog.tools
+        self._backlog.tools = self._backlog.tools._replace(recorder=theirs.recorder, losses=theirs.losses)
 
     # What a jitted function has too.
 
@@ -194,14 +195,15 @@ def guard(  # type: ignore[misc]
       on_error: called with the error instead of raising it. The call then returns its bad outputs.
       dump: a folder or a gs:// URL that gets the inputs of a failing call at once, and then its report.
         See `load_dump`.
-      max_dumps: the most dumps that this guard writes.
+      max_dumps: the most dumps that this guard writes of failures, and the most of spikes.
       first_step: the number of the first call, for a run that resumes.
       lag: how many calls may go unchecked, so that the host need not wait for the device. A failure then
         surfaces up to `lag` calls late, with its own step and inputs. End the run with `.flush()`.
       keep_inputs: whether to keep a call's inputs until it is checked, although the step donates them. With
         False nothing is copied, and a failing call whose inputs are gone has no origin.
       budget: the seconds that the search for an origin may take. The error is then raised with what is known.
-      history: whether to keep each checked output's magnitude over the run, so that a report says what grew.
+      history: whether to keep each checked output's magnitude over the run, so that a report says what grew,
+        and to issue a `SpikeWarning` when the loss leaps.
       strict: whether a NaN that decides a finite result, as in a comparison or an `argmax`, is a failure. By
         default it is one wherever no checked float could show it, as when a step samples a token.
 

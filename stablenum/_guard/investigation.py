@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from stablenum._guard import bad_outputs, donation, foreign_errors, strict, why
+from stablenum._guard import bad_outputs, donation, examples, foreign_errors, spikes, strict, why
 from stablenum._guard.calls import Dispatched, Outcome, StepRaised
 from stablenum._guard.evidence import Dumps, Saved
 from stablenum._guard.recorder import Recorder
@@ -17,7 +17,7 @@ from stablenum._replay.clock import Clock
 from stablenum._replay.loop_log import LoopLog
 from stablenum._replay.replay import RAISED
 from stablenum._replay.search import Failure, undisturbed
-from stablenum._report.report import NonFiniteError, Report
+from stablenum._report.report import NonFiniteError, Report, SpikeWarning
 from stablenum._text import summary
 
 
@@ -27,18 +27,22 @@ class Tools(NamedTuple):
     runner: Runner
     settings: Settings
     dumps: Dumps
+    spike_dumps: Dumps  # Apart, so that spikes cannot use up the dump of the failure that follows them.
     recorder: Recorder | None
+    losses: spikes.Losses
 
     @classmethod
     def of(cls, runner: Runner, settings: Settings) -> Tools:
-        return cls(runner, settings, Dumps(runner.step, settings), Recorder() if settings.history else None)
+        dumps, spike_dumps = (Dumps(runner.step, settings) for _ in range(2))
+        recorder = Recorder() if settings.history else None
+        return cls(runner, settings, dumps, spike_dumps, recorder, spikes.Losses())
 
 
 class Investigation:
     """The work on one call. After Ctrl-C it is started again, and keeps its dump and what it has read."""
 
     def __init__(self, tools: Tools, call: Dispatched, outcome: Outcome, number: int | None = None) -> None:
-        self._runner, self._settings, self._dumps, self._recorder = tools
+        self._runner, self._settings, self._dumps, self._spike_dumps, self._recorder, _ = tools
         # A loader may refill its buffer as soon as the call has returned.
         self._call = call.with_arrays(donation.with_numpy_copies(call.flat.arrays))
         self.outcome, self._number = outcome, number
@@ -67,6 +71,17 @@ class Investigation:
             if report.outputs:
                 self._add_reasons(report, functools.partial(self._fails_alike, report))
             return report
+
+    def warning(self, leap: spikes.Leap, column: int) -> SpikeWarning:
+        """Explains a call that has passed with a loss that leapt. It changes nothing of the run."""
+        assert self._recorder is not None
+        with undisturbed():
+            known = Report(outputs=(self._call.checks[column].path,), step=self._number)
+            saved = self._spike_dumps.begin(self._call, known)
+            warning = SpikeWarning(spikes.report_on(leap, column, self._call, self._trials, self._recorder))
+            warning.step = warning.report.step = self._number
+            self._spike_dumps.complete(saved, warning)
+        return warning
 
     # The three ways to fail.
 
@@ -190,14 +205,15 @@ class Investigation:
             return note
         return f"{note} If this infinity is intended, as in a mask, pass allow_inf."
 
-    def _add_reasons(self, report: Report, fails: why.Fails) -> None:
-        why.add_reasons(report, self._trials, fails if self._recurs else None, self._recorder, self._loop)
+    def _add_reasons(self, report: Report, fails: examples.Fails) -> None:
+        plan, if_sure = self._call.plan, fails if self._recurs else None
+        why.add_reasons(report, plan, self._trials, if_sure, self._recorder, self._loop)
 
-    def _error_with_reasons(self, report: Report, fails: why.Fails) -> NonFiniteError:
+    def _error_with_reasons(self, report: Report, fails: examples.Fails) -> NonFiniteError:
         call, trials = self._call, self._trials
         # Each rerun needs room for its results. If the caller is still to get these, they are made again.
         makes_room = self._settings.on_error and not self._settings.lag and not call.flat.objects
-        if makes_room and self._recurs and trials and why.runs_again(trials):
+        if makes_room and self._recurs and trials and examples.runs_again(trials):
             call.returned.result, call.returned.outputs = None, ()
             self._add_reasons(report, fails)
             call.returned.result = trials.dispatch(call.flat.arrays).returned.result

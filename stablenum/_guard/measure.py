@@ -26,7 +26,7 @@ from stablenum._step.traced import Check
 def check_outputs(examined: tuple[int, ...], outputs: list[jax.Array]) -> tuple[jax.Array, jax.Array | None]:
     """Returns the magnitude of each output, and the severities of those at `examined`."""
     # A mean, because a maximum over devices need not keep a NaN.
-    magnitudes = over_replicas(_finite.magnitudes(outputs), _mean)
+    magnitudes = over_replicas(_finite.magnitudes(outputs), _mean, outputs)
     if not examined:
         return magnitudes, None
     severities = lax.cond(
@@ -34,7 +34,7 @@ def check_outputs(examined: tuple[int, ...], outputs: list[jax.Array]) -> tuple[
         lambda: _finite.severities([outputs[i] for i in examined]),
         lambda: jnp.zeros(len(examined), jnp.int8),
     )
-    return magnitudes, over_replicas(severities, lax.pmax)
+    return magnitudes, over_replicas(severities, lax.pmax, outputs)
 
 
 def _mean(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from stablenum._finite import Severity, large_in_place_of, severity, widen
@@ -16,7 +17,7 @@ from stablenum._jaxpr import decisions, effects
 from stablenum._jaxpr.evaluate import Evaluator, bind
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.sites import Site, holds_floats
-from stablenum._mesh import largest, vary
+from stablenum._mesh import largest, over_replicas, vary
 from stablenum._step.traced import Check, TracedStep
 
 MET_NAN, MET_PLUS_INFINITY, MET_MINUS_INFINITY = 1, 2, 4
@@ -58,6 +59,7 @@ def run(
     boxes = [Twinned(x, _finite_twin(x) if i in monitor.arguments else None) for i, x in enumerate(arrays)]
     outs = monitor.run(step.body, boxes)
     severities = [severity(outs[check.position].unmasked()) for check in step.outputs if check in followed]
+    severities = over_replicas(severities, lax.pmax, [out.value for out in outs]) if severities else []
     flags = monitor.state.decisions * np.array([[MET_NAN, MET_PLUS_INFINITY, MET_MINUS_INFINITY]], np.int8)
     return [out.value for out in outs], monitor.state._replace(outputs=severities, decisions=flags.sum(1))
 

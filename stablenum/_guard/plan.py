@@ -13,7 +13,9 @@ from stablenum._guard import monitor
 from stablenum._guard.batches import HealthyBatch
 from stablenum._guard.infinities import Infinities
 from stablenum._replay.search import Explainer
-from stablenum._step.roles import Roles, guess_roles
+from stablenum._report.history import LOSS, Outputs
+from stablenum._step.losses import loss_positions
+from stablenum._step.roles import Role, Roles, guess_roles
 from stablenum._step.snapshot import Snapshot
 from stablenum._step.traced import Check, TracedStep
 
@@ -34,6 +36,29 @@ class Plan:
     @functools.cached_property
     def roles(self) -> Roles:
         return guess_roles(self.step)
+
+    @functools.cached_property
+    def losses(self) -> tuple[Check, ...]:
+        """The checked outputs that hold a value which the step differentiates."""
+        by_position = {check.position: check for check in self.step.outputs}
+        return tuple(
+            by_position[i] for i in loss_positions(self.step.body, self.roles.updates) if i in by_position
+        )
+
+    @functools.cached_property
+    def loss_columns(self) -> list[tuple[int, str, bool]]:
+        """For each loss: its place among the checked outputs, its path, and if it is a running total."""
+        return [(self.step.outputs.index(c), c.path, c.position in self.roles.updates) for c in self.losses]
+
+    @functools.cached_property
+    def outputs(self) -> Outputs:
+        """Names the outputs as the user knows them: the loss, then the parameters, then other state."""
+        paths, inputs, roles = self.step.results.paths, self.step.input_paths, self.roles
+        names = {check.path: LOSS for check in self.losses[:1] if check.position not in roles.updates}
+        for j, i in sorted(roles.updates.items(), key=lambda pair: list(Role).index(roles.of[pair[1]])):
+            names |= {paths[j]: inputs[i]} if paths[j] != inputs[i] else {}
+        moments = (paths[j] for j, i in roles.updates.items() if roles.of[i] is Role.OPTIMIZER)
+        return Outputs(names, frozenset(moments))
 
     @property
     def is_rewritten(self) -> bool:

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
 
 from stablenum import _compat
 from stablenum._finite import widen
@@ -100,10 +102,30 @@ def _may_bring_a_nan(place: Place) -> bool:
     op, last = node.op, dataflow.operands(node)[-1:]
     if node.bodies or op.tame or op.exact or (node.name == "div" and last[0].is_constant):
         return False
+    if node.name == "sqrt" and _is_a_sum_of_squares(last[0]):  # As the norm by which Optax clips.
+        return False
     is_risky = op.domain or op.kind in (Kind.OPAQUE, Kind.MATRIX, Kind.EFFECT) or op.flow == "gather"
     is_risky = is_risky and not (node.name == "integer_pow" and node.eqn.params["y"] >= 0)
     modules = (source.module_of(frame.file) or "" for frame in source.stack(node))
     return bool(is_risky and last) and not any(map(_compat.is_random_module, modules))
+
+
+def _is_a_sum_of_squares(start: Place) -> bool:
+    def passes_on(node: Node | None) -> bool:
+        sums = node is not None and node.name in ("add", "reduce_sum", "convert_element_type", "real")
+        return node is None or sums or bool(node.bodies) or node.op.kind in (Kind.MOVE, Kind.IDENTITY)
+
+    def is_fine(place: Place) -> bool:
+        node = place.producer
+        if node is None:
+            is_constant = place.is_constant and isinstance(place.atom, core.Literal)
+            return bool(np.all(place.constant >= 0)) if is_constant else bool(dataflow.passed_from(place))
+        is_square = node.name == "mul" and node.eqn.invars[0] is node.eqn.invars[1]
+        is_even = node.name == "integer_pow" and node.eqn.params["y"] == 2
+        return passes_on(node) or is_square or is_even or node.name in ("square", "abs")
+
+    way = dataflow.backward([start], lambda place: _float_sources(place) if passes_on(place.producer) else ())
+    return all(map(is_fine, way))
 
 
 def _is_nan(value: Value) -> bool:

@@ -84,7 +84,9 @@ class Phases:
             return False
         # A rule that runs inside a `jit` or a loop has the frames of its call, and not its own.
         primals = (self._primals.get(self._places[level].anchor) for level in node.lineage())
-        return source.is_in_users_rule(node) or any(map(_is_users_custom_call, primals))
+        return source.is_in_users_rule(node) or any(
+            _is_users_custom_call(p) and p not in node.lineage() for p in primals
+        )
 
     def _find_needed(self, body: Body, results: list[bool]) -> list[bool]:
         """Collects the nodes with a path to a result, or to a dead end, that is never transposed.
@@ -132,8 +134,8 @@ class Phases:
                 head = node
             identity = id(traceback), node.name
             depth = _jvp_depth(node) if direction == "differentiated" else 0
-            if custom := next((n for n in node.lineage() if n is not node and n.name in _CUSTOM), None):
-                backward = custom in self._backward  # What is inside is never differentiated.
+            if custom := _custom_call_around(node):
+                backward = custom in self._backward
             elif direction == "recomputed":
                 # The slope of a power holds a second power.
                 backward = identity not in self._forward or (node.name == "pow" and head is not node)
@@ -168,6 +170,19 @@ class Phases:
                     zip(inner.outvars, node.eqn.outvars, strict=False) if inner is node.bodies[-1] else ()
                 )
                 derived.update((id(var), within[id(atom)]) for atom, var in results if id(atom) in within)
+
+
+def _custom_call_around(node: Node) -> Node | None:
+    """JAX never differentiates the body of a function with its own rule, but that body may take a derivative.
+
+    Returns the innermost such function around the node, unless the node is part of such a derivative.
+    """
+    for level in node.lineage():
+        if level is not node and level.name in _CUSTOM:
+            return level
+        if not {"jvp", "transpose"}.isdisjoint(source.transformations(level)):
+            return None
+    return None
 
 
 def _hoisted(body: Body) -> set[Node]:

@@ -88,6 +88,7 @@ def _codes(node: Node) -> list[tuple[types.CodeType, int]]:
     return codes
 
 
+@functools.cache
 def _is_jax(file: str | None) -> bool:
     return file is not None and (module_of(file) or "").startswith("jax.")
 
@@ -99,6 +100,11 @@ def own_frames(node: Node) -> list[Frame]:
         Frame(c.co_filename, traceback.code_addr2line(c, address), c.co_qualname)
         for c, address in _codes(node)
     ]
+
+
+def frames_outside_jax(node: Node) -> tuple[tuple[types.CodeType, int], ...]:
+    """Returns what tells one call of JAX from another. An equation and its derivative share it."""
+    return tuple(frame for frame in _codes(node) if not _is_jax(frame[0].co_filename))
 
 
 def is_called_by_user(node: Node) -> bool:

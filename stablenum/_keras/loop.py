@@ -12,6 +12,7 @@ from stablenum._guard.donation import is_gone
 from stablenum._keras.guards import Guards, for_evaluation, is_failure
 from stablenum._keras.step import ModelStep, Named, State, check_model, one_by_one
 from stablenum._report import render
+from stablenum._report.diagnosis import Action
 
 
 class Loop:
@@ -138,7 +139,9 @@ class Loop:
                 self._step.keep_weights_through(error)
             holds = " The model holds its weights from before it." if has_weights else ""
             error.add_note(f"This is {self._batch_of(error)}.{holds}")
-            if (origin := error.report.origin) and "sn.stabilize" in origin.hint:
+            if (origin := error.report.origin) and any(
+                fix.action is Action.STABILIZE for fix in origin.fixes
+            ):
                 error.add_note("sn.keras.Guard(repair=True) applies sn.stabilize to the model's loss.")
 
     def _drop(self, error: Any) -> None:

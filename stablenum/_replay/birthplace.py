@@ -19,11 +19,11 @@ from stablenum._jaxpr.sites import Site, holds_floats
 from stablenum._mesh import largest, manual_axes, spread_like
 from stablenum._primitives import Kind
 from stablenum._replay import flow, operands, rules, tags
-from stablenum._replay.describe import at, position
+from stablenum._replay.describe import at, function_name, position
 from stablenum._replay.host import HostOperations
 from stablenum._replay.kernels import Region
 from stablenum._replay.records import Event, Maker
-from stablenum._report.facts import Birthplace
+from stablenum._report.facts import OperandSource
 from stablenum._report.render import subscript
 
 Sought = Literal["zero", "negative"]
@@ -110,7 +110,7 @@ class Trail:
     def __init__(self, run: HostOperations) -> None:
         self._run, self._replay = run, run.replay
 
-    def birthplace(self, maker: Maker, element: int, numbers: list[complex]) -> Birthplace | None:
+    def birthplace(self, maker: Maker, element: int, numbers: list[complex]) -> OperandSource | None:
         """`numbers` are the operands of the guilty element."""
         node = self._run.events[maker[0]].cause
         if isinstance(node, Site) or not (node.op.domain or node.name == "rem") or not numbers:
@@ -136,13 +136,13 @@ class Trail:
 
     def _follow(
         self, reader: Maker, operand: int, element: int, sought: Sought, way: tuple[str, ...]
-    ) -> Birthplace | None:
+    ) -> OperandSource | None:
         """Explains one element of an operand of `reader`."""
         event = self._run.events[reader[0]]
         assert isinstance(event.cause, Node)
         maker, atom = event.makers[operand], event.cause.eqn.invars[operand]
         if isinstance(atom, core.Literal):
-            return Birthplace(
+            return OperandSource(
                 "constant", "", np.asarray(atom.val).dtype, at(self._replay, event.cause), way=way
             )
         if element >= 0 and _is_closed_over(Place(event.cause.home, atom)):
@@ -165,30 +165,31 @@ class Trail:
 
     def _closure(
         self, reader: Maker, operand: int, aval: Any, element: int, way: tuple[str, ...]
-    ) -> Birthplace:
+    ) -> OperandSource:
         kept = self._run.kept[reader[0]]
         nonzero, value = self._read(kept.values[operand], element, kept.region)
         index = tuple(map(int, np.unravel_index(element % aval.size, aval.shape)))
         name, numbers = f"{aval.dtype}{subscript(aval.shape)}", (_plain(value, aval),)
-        return Birthplace("closure", name, aval.dtype, "", numbers, index if nonzero else None, way)
+        return OperandSource("closure", name, aval.dtype, "", numbers, index if nonzero else None, way)
 
     def _input(
         self, site: Site, maker: Maker, element: int | None, way: tuple[str, ...]
-    ) -> Birthplace | None:
+    ) -> OperandSource | None:
         kept = self._run.kept[maker[0]]
         nonzero, value = self._read(kept.outs[0], element or 0, kept.region)
         if site.kind != "argument" or (nonzero and element is None):
             return None
         index = position(site, element or 0, None)[0] if nonzero or not site.aval.ndim else None
         name = self._replay.step.input_paths[site.slot]
-        return Birthplace("argument", name, site.aval.dtype, "", (_plain(value, site.aval),), index, way)
+        return OperandSource("argument", name, site.aval.dtype, "", (_plain(value, site.aval),), index, way)
 
     def _operation(
         self, node: Node, maker: Maker, element: int, sought: Sought, way: tuple[str, ...]
-    ) -> Birthplace | None:
+    ) -> OperandSource | None:
         op, aval = node.op, node.eqn.outvars[maker[1]].aval
         each = op.flow == "elementwise" or op.kind is Kind.IDENTITY or node.name == "select_n"
-        here = Birthplace("operation", node.name, aval.dtype, at(self._replay, node), way=way)
+        here = OperandSource("operation", node.name, aval.dtype, at(self._replay, node), way=way)
+        here = dataclasses.replace(here, functions=tuple(map(function_name, source.stack(node))))
         if op.flow == "scatter" and any("segment_" in frame.function for frame in source.stack(node)):
             return (
                 here
@@ -214,7 +215,7 @@ class Trail:
             passes = hits and (
                 op.copies
                 or node.name in ("mul", "div", "reduce_sum")
-                or (node.name == "add" and len(hits) == 2)
+                or (node.name == "add" and (len(hits) == 2 or _adds_a_constant(node)))
             )
         if passes and op.kind is not Kind.PRODUCT:
             moves = op.kind in (Kind.MOVE, Kind.IDENTITY) or node.name == "convert_element_type"
@@ -230,7 +231,7 @@ class Trail:
             and not hits
             and np.isfinite(numbers).all()
         ):
-            in_det = any(frame.function in ("det", "_det") for frame in source.stack(node))
+            in_det = "det" in here.functions
             return _as(dataclasses.replace(here, name="det") if in_det else here, "underflow", numbers)
         return _as(here, "cancellation" if sums else "operation", numbers)
 
@@ -253,6 +254,13 @@ def _is_closed_over(place: Place) -> bool:
     while not place.is_constant and not place.producer and place.body.parent and place.body.parent.is_call:
         (place,) = passed_from(place)
     return place.is_constant and not isinstance(place.atom, core.Literal)
+
+
+def _adds_a_constant(node: Node) -> bool:
+    """An epsilon does not make a number negative, so the way back goes on through the other operand."""
+    return any(
+        isinstance(atom, core.Literal) and np.all(np.asarray(atom.val).real >= 0) for atom in node.eqn.invars
+    )
 
 
 def _has_lost_constant(node: Node) -> bool:
@@ -279,5 +287,5 @@ def _plain(value: float, aval: Any) -> float:
     return value if jnp.issubdtype(aval.dtype, jnp.inexact) else int(value)
 
 
-def _as(place: Birthplace, how: Any = "operation", numbers: tuple[float, ...] = ()) -> Birthplace:
-    return Birthplace(how, place.name, place.dtype, place.place, numbers, way=place.way)
+def _as(place: OperandSource, how: Any = "operation", numbers: tuple[float, ...] = ()) -> OperandSource:
+    return dataclasses.replace(place, how=how, numbers=numbers)

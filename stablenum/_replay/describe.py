@@ -7,6 +7,7 @@ import itertools
 import linecache
 import math
 import pathlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,13 +24,10 @@ from stablenum._replay import tags
 from stablenum._replay.operands import NEVER, Operands, is_summarised
 from stablenum._replay.replay import Replay
 from stablenum._report import causes, render
-from stablenum._report.facts import Birthplace, Facts
-from stablenum._report.report import Origin
+from stablenum._report.diagnosis import Cause, Diagnosis, in_words
+from stablenum._report.facts import Facts, OperandSource
+from stablenum._report.origin import Origin
 
-_STABILIZE = (
-    "With no edit, differentiate sn.stabilize(loss): it gives the true derivative if there is one, "
-    "and a zero slope if not."
-)
 _COMBINATORS = ("chain", "with_extra_args_support")
 _MOST_STEPS = 4
 _UNSTABLE = "unknown: the compiler rounds this operation differently each time it fuses it"
@@ -48,7 +46,7 @@ class Fault:
     iteration: Sequence[int] | jax.Array
     sharding: jax.sharding.Sharding | None = None
     became_nan_at: Node | None = None
-    birthplace: Birthplace | None = None
+    source: OperandSource | None = None
 
 
 def describe(replay: Replay, fault: Fault) -> Origin:
@@ -65,6 +63,7 @@ def describe(replay: Replay, fault: Fault) -> Origin:
     backward = replay.phases.is_backward(node) and not is_input
     primal = replay.phases.primal(node) if node and backward else None
     argument = replay.step.input_paths[site.slot] if site.kind == "argument" else ""
+    iteration = tuple(map(int, fault.iteration[: len(node.loops()) if node and not is_input else 0]))
     facts = Facts(
         kind=site.kind,
         primitive=None if is_input or node is None else node.name,
@@ -72,23 +71,25 @@ def describe(replay: Replay, fault: Fault) -> Origin:
         value=value,
         operands=_as_written(node, operands),
         params=node.eqn.params if node else {},
-        functions=tuple(filter(None, [*map(_owner, library), primal])),
+        functions=tuple(filter(None, [*map(function_name, library), primal])),
         entry=via[0] if via else "",
         backward=backward,
         primal=primal,
         peak=None if math.isnan(read.peak) else float(read.peak),
         argument=argument,
         sizes=_indexed_sizes(node),
-        birthplace=fault.birthplace,
+        source=fault.source,
+        is_differentiated=bool(node and not is_input and is_differentiated(node)),
+        iteration=iteration[-1] if iteration else 0,
         own_rule=backward and replay.phases.is_in_users_rule(node),
         has_optimizer=replay.has_optimizer,
         tests_gradients=replay.tests_gradients,
     )
     if seen:
-        cause, hint, details = causes.explain(facts)
+        diagnosis = causes.explain(facts)
     else:
-        cause, hint, details = f"non-finite {facts.primitive}", "", {"Operands": _UNSTABLE}
-    details = dict(details)
+        diagnosis = Diagnosis(Cause.UNKNOWN, f"non-finite {facts.primitive}", (), {"Operands": _UNSTABLE})
+    details = dict(diagnosis.details)
     if is_summarised(site) and seen and operands:
         details.setdefault(
             "Operands", "finite ones reach " + " and ".join(map(render.number, facts.operands))
@@ -113,13 +114,13 @@ def describe(replay: Replay, fault: Fault) -> Origin:
         index=index,
         value=value if seen else math.nan,
         operands=facts.operands if seen else (),
-        iteration=tuple(map(int, fault.iteration[: len(node.loops()) if node and not is_input else 0])),
+        iteration=iteration,
         shard=shard,
-        cause=cause,
+        cause=diagnosis.words,
         details=details,
-        hint=" ".join(
-            filter(None, (hint and f"{hint}.", _STABILIZE if node and is_differentiated(node) else ""))
-        ),
+        hint=in_words(diagnosis.fixes),
+        kind=diagnosis.kind,
+        fixes=diagnosis.fixes,
     )
 
 
@@ -189,7 +190,7 @@ def at(replay: Replay, node: Node | None) -> str:
     return (f" in {scope}" if scope else "") + line
 
 
-def _owner(frame: Frame) -> str:
+def function_name(frame: Frame) -> str:
     """Returns the function's name, or for a nested function the name of the one around it."""
     name = frame.function.partition(".<locals>")[0].rpartition(".")[2]
     return "" if name.startswith(("<", "__")) else name.removesuffix("_jvp").lstrip("_")
@@ -205,7 +206,7 @@ def _via(library: Sequence[Frame]) -> tuple[str, ...]:
             name.startswith(("_", "<")) or "._" in name or "wrap" in name.lower() or name in _COMBINATORS
         )
         if not private and module not in _compat.PLUMBING:
-            names.append(f"{_public(module)}.{name}")
+            names.append(_public_name(module, name))
     names = [name for name, _ in itertools.groupby(names)]
     # Once inside JAX, its inner calls are of no use to the reader.
     while len(names) > 1 and names[-2].startswith("jax."):
@@ -213,10 +214,13 @@ def _via(library: Sequence[Frame]) -> tuple[str, ...]:
     return tuple(names if len(names) <= _MOST_STEPS else [names[0], "...", *names[1 - _MOST_STEPS :]])
 
 
-def _public(module: str) -> str:
-    parts = module.replace("._src", "").split(".")
-    if parts[0] == "jax":
-        parts = ["jax", "nn"] if parts[1:] == ["ops", "special"] else parts
-        deep = parts[1:2] == ["scipy"] or parts[2:3] in (["linalg"], ["fft"])
-        return ".".join(parts if deep else parts[:2])
-    return ".".join(parts[:2]) if parts[0] == "flax" else parts[0]
+def _public_name(module: str, name: str) -> str:
+    """Returns a path under which the function can be imported, such as `optax.contrib.normalize`."""
+    parts = [part for part in module.split(".") if not part.startswith("_")]
+    homes = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+    if parts[:1] == ["jax"]:  # `jax.numpy.trace` is not `jax.numpy.linalg.trace`, so the longest comes first.
+        homes = [*reversed(homes), "jax.nn", "jax.numpy"]
+    exports = (
+        home for home in homes if name.partition(".")[0] in getattr(sys.modules.get(home), "__dict__", ())
+    )
+    return f"{next(exports, module)}.{name}"

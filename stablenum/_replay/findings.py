@@ -182,7 +182,7 @@ class HostFindings(Findings):
         except Exception as error:  # The origin stands without it.
             self.notes.append(f"The search for where the operand came from failed: {summary(error)}")
             return fault
-        return dataclasses.replace(fault, birthplace=found)
+        return dataclasses.replace(fault, source=found)
 
 
 def _reached(arrivals: Iterable[Arrival]) -> dict[Birth, int]:

@@ -282,6 +282,8 @@ class HostReplay(HostOperations):
         advance = self.kernels.get_loop(skipping.advance, loop, self.region)
         first_news = self.kernels.get_loop(skipping.first_news, loop, self.region, agreed=True)
         log, limit, news_by = self._log_of(loop, now.done), loop.length or NEVER, NEVER
+        if log and not now.done:
+            log.note_healthy(0, now)
         while now.done < limit:
             if news_by < NEVER:
                 count = (news_by - now.done + 1) // 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from stablenum._jaxpr.sites import holds_floats
 from stablenum._primitives import Kind
 from stablenum._replay.replay import Replay
 from stablenum._replay.skipping import Loop, Progress
+from stablenum._report.history import History, Outputs, history_of
 
 _root_mean_squares = jax.jit(_finite.root_mean_squares)
 
@@ -30,6 +32,7 @@ class LoopLog:
       is_stopped: whether something went bad in the iteration after those.
       lanes: under `vmap`, the lanes in which it did.
       carry: by the number of iterations done, the root mean square of each float in the carry.
+      starts_at_zero: for each float in the carry, whether it was all zeros before the first iteration.
       stacked: for each float that a `scan` stacks, that of each row.
     """
 
@@ -38,10 +41,15 @@ class LoopLog:
     is_stopped: bool = False
     lanes: list[tuple[int, ...]] = dataclasses.field(default_factory=list)
     carry: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    starts_at_zero: list[bool] = dataclasses.field(default_factory=list)
     stacked: list[np.ndarray] = dataclasses.field(default_factory=list)
 
     def note_healthy(self, done: int, now: Progress) -> None:
-        self.carry[done] = np.asarray(_root_mean_squares(_floats(now.carry)), np.float64)
+        sizes = np.asarray(_root_mean_squares(_floats(now.carry)), np.float64)
+        if done:
+            self.carry[done] = sizes
+        else:
+            self.starts_at_zero = (sizes == 0).tolist()
         self.done = done
 
     def note_news(self, healthy: Progress, bad: Progress) -> None:
@@ -59,8 +67,8 @@ class LoopLog:
             )
             self.lanes = [] if lanes.all() else list(map(tuple, np.argwhere(lanes).tolist()))
 
-    def history(self) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """Returns some iterations, and each value's magnitude at those. Stacked ones keep their peaks."""
+    def history(self, outputs: Outputs, counts_drift: bool) -> History:
+        """The carry is sampled at the end of each chunk of iterations. Stacked results keep their peaks."""
         node, ends = self.loop.node, np.array(sorted(self.carry), np.int64)
         slots = [slot for slot, var in enumerate(node.eqn.outvars) if holds_floats(var.aval)]
         columns: list[np.ndarray] = list(np.stack([self.carry[end] for end in ends.tolist()], 1))
@@ -69,7 +77,13 @@ class LoopLog:
             columns.append(np.maximum.reduceat(in_order, [0, *ends[:-1]]))
         names = _names(self.loop.replay, node)
         pairs = zip(slots, columns, strict=False)
-        return ends - 1, {names[slot]: column for slot, column in pairs if self.loop.needed[slot]}
+        magnitudes = {names[slot]: column for slot, column in pairs if self.loop.needed[slot]}
+        from_zero = outputs.from_zero | {
+            names[slot] for slot in itertools.compress(slots, self.starts_at_zero)
+        }
+        return history_of(
+            ends - 1, magnitudes, outputs._replace(from_zero=from_zero), counts_drift, "iteration"
+        )
 
 
 def _floats(values: list[jax.Array]) -> list[jax.Array]:

@@ -28,7 +28,8 @@ from stablenum._replay.loop_log import LoopLog
 from stablenum._replay.records import Aim, Memory
 from stablenum._replay.replay import RAISED, Options, Replay, ReplayInputs
 from stablenum._report import render
-from stablenum._report.report import Origin, Report
+from stablenum._report.origin import DECIDED, Origin
+from stablenum._report.report import Report
 from stablenum._step.traced import Check, TracedStep
 from stablenum._text import summary
 
@@ -352,7 +353,7 @@ class OriginSearch:
                 for birth, element in met[node].items():
                     if birth.site not in origins:
                         origin = describe(replay, findings.read(birth, element))
-                        details = {**origin.details, "Decided": decision_in_words(replay, node, paths)}
+                        details = {**origin.details, DECIDED: decision_in_words(replay, node, paths)}
                         origins[birth.site] = dataclasses.replace(origin, details=details)
                 if len(origins) >= MOST_ORIGINS:
                     break

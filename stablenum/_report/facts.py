@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from stablenum._primitives import Op, op_of
 
 
 @dataclasses.dataclass(frozen=True)
-class Birthplace:
+class OperandSource:
     """Where the zero or the negative number came from that an operation could not take.
 
     Attributes:
@@ -21,6 +21,7 @@ class Birthplace:
       place: in words, the operation's scope and line.
       numbers: the element there, or the operands that made it.
       index: for an argument or a closure, the element. None if all its elements are zero.
+      functions: the names of the library functions around that operation.
       way: the primitives that it then went through, less those that only move it.
     """
 
@@ -41,6 +42,7 @@ class Birthplace:
     numbers: tuple[float, ...] = ()
     index: tuple[int, ...] | None = None
     way: tuple[str, ...] = ()
+    functions: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +57,9 @@ class Facts:
       own_rule: whether the operation is in a derivative rule that the user wrote.
       peak: log2 of the true magnitude of a sum, where the replay measured it.
       sizes: for a gather, those of the axes that it indexes.
+      source: where the zero or the negative operand came from.
+      is_differentiated: whether the operation is in a function that the step differentiates.
+      iteration: the index in the innermost loop around it.
       has_optimizer: whether the step applies an Optax transformation.
       tests_gradients: whether the step itself tests for finite values, as loss scaling does.
     """
@@ -73,7 +78,9 @@ class Facts:
     peak: float | None = None
     argument: str = ""
     sizes: tuple[int, ...] = ()
-    birthplace: Birthplace | None = None
+    source: OperandSource | None = None
+    is_differentiated: bool = False
+    iteration: int = 0
     has_optimizer: bool = False
     tests_gradients: bool = False
 
@@ -92,9 +99,3 @@ class Facts:
     @property
     def what(self) -> str:
         return "NaN" if self.value != self.value else "infinity"
-
-
-class Explanation(NamedTuple):
-    cause: str
-    hint: str
-    details: Mapping[str, str] = {}

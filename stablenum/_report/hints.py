@@ -1,4 +1,7 @@
-"""What a safe function would give at the guilty element, and whether that would only hide a bug."""
+"""Advice for an operation that met the edge of its domain, or went past it.
+
+A safe function is offered with what it gives here, and with the case in which that is right.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,8 @@ import math
 import jax.numpy as jnp
 
 from stablenum._primitives import Domain
-from stablenum._report.facts import Birthplace, Facts
+from stablenum._report.diagnosis import Action, Fix
+from stablenum._report.facts import Facts, OperandSource
 from stablenum._report.render import number, subscript
 
 # A library function on the stack says more than the primitive at the bottom of it.
@@ -29,31 +33,36 @@ BY_FUNCTION = {
 _TAKE_COMPLEX = ("safe_norm", "safe_divide", "safe_sqrt")
 _LOWEST = "the dtype's lowest finite value"
 _AT_SINGULAR_POINT = {
-    "safe_divide": "0 here; pass `fill=` if the limit is another number, or put a floor under the divisor",
-    "safe_rsqrt": (
-        "0 here, which suits a zero vector that is to stay zero; if not, put a floor under the operand"
+    "safe_divide": (
+        "0 here. That is right if this element should not count, and wrong if the quotient has another "
+        "limit, which you can pass as `fill=`"
     ),
-    "safe_power": "0 here, which is right only if this element should not count",
-    "safe_mean": "0 here, with a zero gradient, which is right if an empty batch or row should not count",
-    "safe_cosine_similarity": (
-        "0 here, with a zero gradient, which is right if a zero vector should not count"
-    ),
-    "safe_var": "0 here, which is right if so few elements should count as having no spread",
-    "safe_std": "0 here, which is right if so few elements should count as having no spread",
-    "safe_softmax": "0 for the whole row, which is right if the row is padding",
-    "safe_log_softmax": f"{_LOWEST} for the whole row, which is right if the row is padding",
-    "safe_logsumexp": f"{_LOWEST} here, which is right if the row is padding",
-    "safe_logaddexp": f"{_LOWEST} here, which is right if both terms stand for nothing",
+    "safe_rsqrt": "0 here. That is right if a zero vector should stay zero",
+    "safe_power": "0 here. That is right only if this element should not count",
+    "safe_mean": "0 here, with a zero gradient. That is right if an empty batch or row should not count",
+    "safe_cosine_similarity": "0 here, with a zero gradient. That is right if a zero vector should not count",
+    "safe_var": "0 here. That is right if so few elements should count as having no spread",
+    "safe_std": "0 here. That is right if so few elements should count as having no spread",
+    "safe_softmax": "0 for the whole row. That is right if the row is padding",
+    "safe_log_softmax": f"{_LOWEST} for the whole row. That is right if the row is padding",
+    "safe_logsumexp": f"{_LOWEST} here. That is right if the row is padding",
+    "safe_logaddexp": f"{_LOWEST} here. That is right if both terms stand for a probability of 0",
 }
 _INSTEAD_OF_UNDERFLOW = {
     **dict.fromkeys(
-        ("exp", "exp2", "logistic", "erfc"),
+        ("exp", "exp2", "logistic"),
         "Stay in log space, with jax.nn.log_softmax, jax.nn.log_sigmoid or jax.nn.logsumexp",
+    ),
+    **dict.fromkeys(
+        ("ndtr", "erfc"), "Stay in log space, with the distribution's logcdf or jax.scipy.special.log_ndtr"
     ),
     **dict.fromkeys(("reduce_prod", "cumprod"), "Stay in log space, and sum the logarithms of the factors"),
     "det": "Stay in log space, with jnp.linalg.slogdet",
 }
-_ROUNDING = 16  # In units of the last place.
+# In units of the last place. A mean of squares less a squared mean is off by a few, and -0.001 by thousands.
+_ROUNDING = 16
+# A solver's step past the edge of a domain is a small part of the state's size, which is taken to be 1.
+_OVERSHOOT = 0.01
 
 
 def replacement(facts: Facts, domain: Domain | None) -> str | None:
@@ -64,131 +73,154 @@ def replacement(facts: Facts, domain: Domain | None) -> str | None:
     return name if name in _TAKE_COMPLEX or not jnp.issubdtype(facts.dtype, jnp.complexfloating) else None
 
 
-def offer(facts: Facts, name: str, gives: str) -> str:
+def offer(facts: Facts, name: str, gives: str) -> Fix:
     """Inside a library function that the user cannot edit, the replacement comes second."""
-    entry = facts.entry
-    if (
-        entry
-        and not entry.startswith(("jax.numpy.", "jax.lax."))
-        and entry.rpartition(".")[2] not in BY_FUNCTION
-    ):
-        return (
-            f"keep the arguments of {entry} away from this case. If you write it out, sn.{name} gives {gives}"
-        )
-    return f"sn.{name} gives {gives}"
+    entry, text = facts.entry, f"sn.{name} gives {gives}."
+    is_elementary = entry.startswith(("jax.numpy.", "jax.lax.")) or entry.rpartition(".")[2] in BY_FUNCTION
+    if entry and not is_elementary:
+        text = f"Keep the arguments of {entry} away from this case. If you write it out yourself, {text}"
+    return Fix(Action.SAFE_FUNCTION, text)
 
 
-def at_singular_point(facts: Facts, domain: Domain | None) -> str:
-    """The hint for a value that does not exist, at the very edge of a domain."""
-    name, born = replacement(facts, domain), facts.birthplace
-    if hint := _after_underflow(born, name):
-        return hint
-    if born and born.how == "empty segment" and facts.primitive == "div":
-        return "sn.safe_segment_mean gives 0 for an empty segment; pass `fill=` if another number suits"
+def at_singular_point(facts: Facts, domain: Domain | None) -> Fix:
+    """The advice for a value that does not exist, at the very edge of a domain."""
+    name, source = replacement(facts, domain), facts.source
+    if fix := _after_underflow(source, name):
+        return fix
+    if source and source.how == "empty segment" and facts.primitive == "div":
+        return for_empty_segment("safe_segment_mean")
     if name in ("safe_log", "safe_xlogy"):
         floor = number(math.log(float(jnp.finfo(facts.dtype).smallest_subnormal)))
         gives = floor if name == "safe_log" else f"its first argument times {floor}"
-        logits = "if the operand is a probability, work with logits instead"
-        return offer(facts, name, f"{gives} here, with a zero slope, which is only a floor; {logits}")
+        logits = "If the operand is a probability, work with logits instead"
+        return offer(facts, name, f"{gives} here, with a zero slope, which is only a floor. {logits}")
     if name == "safe_arctanh":
         return offer(facts, name, f"{_largest_arctanh(facts)} here, which is only a ceiling")
     if name == "safe_divide" and facts.operands[0] != 0:
-        return "put a floor under the divisor, or find why it is zero: the quotient has no finite limit"
+        text = "The quotient has no finite limit here. Find why the divisor is zero, or put a floor under it."
+        return Fix(Action.LOOK_ELSEWHERE, text)
     if name in _AT_SINGULAR_POINT:
         return offer(facts, name, _AT_SINGULAR_POINT[name])
     if facts.primitive == "log1p":
-        return "if the operand is minus a probability, work with logits and jax.nn.log_sigmoid"
-    return "the function has no finite value here, so keep the operand away from this point"
+        text = "If the operand is minus a probability, work with logits and jax.nn.log_sigmoid."
+        return Fix(Action.REWRITE, text)
+    return Fix(Action.LOOK_ELSEWHERE, "The function has no finite value here. Keep the operand away from it.")
 
 
-def _after_underflow(born: Birthplace | None, replacement: str | None) -> str | None:
+def for_empty_segment(name: str) -> Fix:
+    return Fix(
+        Action.SAFE_FUNCTION, f"sn.{name} gives 0 for an empty segment. Pass `fill=` for another number."
+    )
+
+
+def _after_underflow(source: OperandSource | None, replacement: str | None) -> Fix | None:
     """Only a function that would not have underflowed may stand in."""
-    if (
-        not born
-        or born.how != "underflow"
-        or replacement in ("safe_norm", "safe_cosine_similarity", "safe_std")
-    ):
+    rescales = replacement in ("safe_norm", "safe_cosine_similarity", "safe_std")
+    if not source or source.how != "underflow" or rescales:
         return None
-    way = _INSTEAD_OF_UNDERFLOW.get(born.name, "Rescale it, or use a wider dtype")
-    return f"the true operand is not 0, so any stand-in would be wrong. {way}"
+    ways = (_INSTEAD_OF_UNDERFLOW.get(name) for name in (*source.functions, source.name))
+    way = next(filter(None, ways), "Rescale it, or use a wider dtype")
+    return Fix(Action.REWRITE, f"The true operand is not 0, so a floor would give a wrong number. {way}.")
 
 
-def outside_domain(facts: Facts, domain: Domain) -> str:
-    """The hint for an operand beyond the edge. Only rounding may be moved back."""
-    x, born = facts.operands[0].real, facts.birthplace
+def outside_domain(facts: Facts, domain: Domain) -> Fix:
+    """The advice for an operand beyond the edge. Only rounding, or a solver's step, may be moved back."""
+    x, source = facts.operands[0].real, facts.source
     edge = domain.low if x < domain.low else domain.high
-    if born and born.how == "wrapping":
-        return f"an {born.dtype} has wrapped around, so count in a float or in a wider integer"
-    scale = max(map(abs, born.numbers)) if born and born.how == "cancellation" else 1
+    if source and source.how == "wrapping":
+        text = f"An {source.dtype} has wrapped around. Count in a float or in a wider integer."
+        return Fix(Action.LOOK_ELSEWHERE, text)
+    scale = max(map(abs, source.numbers)) if source and source.how == "cancellation" else 1
     if abs(x - edge) > _ROUNDING * float(jnp.finfo(facts.dtype).eps) * scale:
-        return (
-            f"{number(x)} is too far outside the domain to be rounding, so the bug is in what made it. "
-            "Clipping would only hide that"
-        )
+        return _beyond_rounding(facts, x, edge)
     name = replacement(facts, domain)
     values = {"safe_sqrt": 0.0, "safe_power": 0.0, "safe_std": 0.0}
     if abs(edge) == 1:
         values |= {"safe_arccos": math.acos(edge), "safe_arcsin": math.asin(edge)}
     if name in values and not (facts.primitive == "pow" and facts.operands[1] < 0):
-        gives = (
-            f"{number(values[name])} here, with a zero slope, which is right "
-            f"if only rounding went past {edge}"
+        gives = f"{number(values[name])} here, with a zero slope. That is right if the true operand is {edge}"
+        fix = offer(facts, name, gives)
+    else:
+        fix = Fix(Action.REWRITE, f"If the true operand is {edge}, clip it to just inside the domain.")
+    if source and source.how == "cancellation":
+        lost = "Rounding took all the digits of this difference. If it is a variance, use jnp.var, which"
+        return Fix(Action.REWRITE, f"{lost} subtracts the mean before it squares. {fix.text}")
+    return fix
+
+
+def _beyond_rounding(facts: Facts, x: float, edge: float) -> Fix:
+    is_state = facts.source is None or facts.source.how in ("argument", "cancellation")
+    if is_state and (facts.iteration or abs(x - edge) < _OVERSHOOT):
+        text = (
+            f"{number(x)} is further past {edge} than rounding goes. If a solver or an update stepped over "
+            f"{edge}, clamp its state there or take smaller steps. If not, the bug is in what made it."
         )
-        return offer(facts, name, gives)
-    return f"if only rounding went past {edge}, clip the operand to just inside the domain"
+    else:
+        text = (
+            f"{number(x)} is too far outside the domain to be rounding, so the bug is in what made it. "
+            "Clipping would only hide that."
+        )
+    return Fix(Action.LOOK_ELSEWHERE, text)
 
 
-def at_singular_slope(facts: Facts, domain: Domain) -> str:
-    """The hint for a value that exists and a slope that does not."""
+def at_singular_slope(facts: Facts, domain: Domain) -> Fix:
+    """The advice for a value that exists and a slope that does not."""
     name = replacement(facts, domain)
-    if hint := _after_underflow(facts.birthplace, name):
-        return hint
+    if fix := _after_underflow(facts.source, name):
+        return fix
     if name:
-        wrong = "which is wrong if the whole function is smooth, as a rotation at rest is"
-        return offer(facts, name, f"a zero slope here, {wrong}")
-    return "keep the operand away from this point"
+        caveat = "That is right for padding, and wrong if the loss has a nonzero gradient here"
+        return offer(facts, name, f"a zero slope here. {caveat}")
+    return Fix(Action.REWRITE, "Keep the operand away from this point.")
 
 
 def _largest_arctanh(facts: Facts) -> str:
     return number(math.copysign(math.atanh(1 - float(jnp.finfo(facts.dtype).epsneg)), facts.operands[0]))
 
 
-def birthplace_row(facts: Facts, born: Birthplace) -> tuple[str, str]:
+def source_row(facts: Facts, source: OperandSource) -> tuple[str, str]:
     """Says where the operand came from."""
-    if born.how == "underflow":
-        return "Underflow", f"{born.name} fell below the range of {born.dtype}{born.place}"
+    if source.how == "underflow":
+        return "Underflow", f"{source.name} fell below the range of {source.dtype}{source.place}"
     subject = "the divisor" if facts.primitive in ("div", "rem") and not facts.primal else "the operand"
-    link = {(): "is", ("reduce_sum",): "is the sum of"}.get(born.way, "comes from")
-    numbers = " and ".join(map(number, born.numbers))
-    if born.how in ("argument", "closure"):
-        what = f"`{born.name}`" if born.how == "argument" else f"a closed-over {born.name}"
-        zeros = "False" if born.dtype == bool else "zeros"
-        where = f" at {subscript(born.index)}" if born.index else ""
-        which = f"all {zeros}" if born.index is None else f"{numbers}{where}"
+    link = {(): "is", ("reduce_sum",): "is the sum of"}.get(source.way, "comes from")
+    numbers = " and ".join(map(number, source.numbers))
+    if source.how in ("argument", "closure"):
+        what = f"`{source.name}`" if source.how == "argument" else f"a closed-over {source.name}"
+        zeros = "False" if source.dtype == bool else "zeros"
+        where = f" at {subscript(source.index)}" if source.index else ""
+        which = f"all {zeros}" if source.index is None else f"{numbers}{where}"
         return "Source", f"{subject} {link} {what}, which is {which}"
     what = {
         "constant": "a constant",
-        "cancellation": f"`{born.name}` of {numbers}",
-        "wrapping": f"`{born.name}` of {numbers}, which wrapped around in {born.dtype}",
-        "lost constant": f"`{born.name}` with a constant that is 0 in {born.dtype}",
+        "cancellation": f"`{source.name}` of {numbers}",
+        "wrapping": f"`{source.name}` of {numbers}, which wrapped around in {source.dtype}",
+        "lost constant": f"`{source.name}` with a constant that is 0 in {source.dtype}",
         "empty segment": "an empty segment",
-    }.get(born.how, f"`{born.name}`" + (f" of {numbers}" if numbers else ""))
-    return "Source", f"{subject} {link} {what}{born.place}"
+    }.get(source.how, f"`{source.name}`" + (f" of {numbers}" if numbers else ""))
+    return "Source", f"{subject} {link} {what}{source.place}"
 
 
-def after_lost_constant(born: Birthplace, hint: str) -> str:
-    least = 10.0 ** math.ceil(math.log10(float(jnp.finfo(born.dtype).tiny)))
-    return (
-        f"if that constant is an epsilon, it is too small for {born.dtype}: raise it to {least:g}, "
-        f"or compute this in float32. If not, {hint}"
+def for_lost_constant(source: OperandSource) -> Fix:
+    least = 10.0 ** math.ceil(math.log10(float(jnp.finfo(source.dtype).tiny)))
+    text = (
+        f"If that constant is an epsilon, it is too small for {source.dtype}: raise it to {least:g}, "
+        "or compute this in float32."
     )
+    return Fix(Action.WIDEN, text)
 
 
-def after_growth(hint: str, is_overflow: bool, learns: bool) -> str:
-    """The hint for a fault that ended a stretch of growth. `learns` tells that it updates parameters."""
+def try_stabilize(is_backward: bool) -> Fix:
+    start = "Or try" if is_backward else "If the loss is finite and only its gradient is not, try"
+    return Fix(Action.STABILIZE, f"{start} differentiating sn.stabilize(loss), which needs no other edit.")
+
+
+def after_growth(fixes: tuple[Fix, ...], is_overflow: bool, learns: bool) -> tuple[Fix, ...]:
+    """The advice for a fault that ended a stretch of growth. `learns` tells that it updates parameters."""
     cure = "find what makes it grow"
     if learns:
         cure = "lower the learning rate, or add warm-up, gradient clipping or weight decay"
     if is_overflow:
-        return f"the run diverges, and this is only the last symptom: {cure}. A wider dtype would hide it."
-    return f"the run diverges, so first {cure}. As for this line: {hint}"
+        text = f"The run diverges, and this is only the last symptom: {cure}. A wider dtype would hide it."
+        return (Fix(Action.CHANGE_TRAINING, text),)
+    return (Fix(Action.CHANGE_TRAINING, f"The run diverges, so first {cure}."), *fixes)

@@ -3,72 +3,39 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
-from stablenum._jaxpr.source import Frame
-from stablenum._report import chart, render
+from stablenum._report import origin as origins
+from stablenum._report import render
+from stablenum._report.diagnosis import Fix, in_words
 from stablenum._report.history import History
+from stablenum._report.origin import DECIDED, Origin
+from stablenum._report.page import Code, Folded, Heading, Page, Paragraph, Part, Rows, Tone, labelled
 
 FORMAT_VERSION = 1
 # The JSON has these keys only where they hold something.
-_OPTIONAL = ("steered", "examples", "examples_note", "history", "first_bad")
+_OPTIONAL = ("steered", "examples", "examples_note", "first_bad", "names")
+_LISTS_OF_ORIGINS = ("origins", "masked", "steered")
+_MOST_OTHERS = 3
+_MOST_NAMED = 3
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Origin:
-    """The place where a NaN or an infinity was born.
+@dataclasses.dataclass(frozen=True)
+class Spike:
+    """A loss that is finite, and far beyond any before it.
 
     Attributes:
-      file: the file of the innermost frame outside JAX and other installed packages. None for an argument.
-      line: that frame's line.
-      source: the text of that line.
-      stack: the call stack as `(file, line, function)`, outermost first, without JAX's tracing machinery.
-      via: the library functions between the user's line and the operation.
-      scope: the path of Flax modules and named scopes around the operation.
-      phase: "input", "forward", or "backward" for an operation that only a derivative needs.
-      primitive: the JAX primitive. None for an input.
-      argument: for a bad argument, its name and leaf path.
-      dtype: the name of the result's dtype.
-      shape: the result's shape. Inside `shard_map` or `pmap`, the shape of one shard.
-      count: how many of the result's elements went bad here.
-      index: one guilty element.
-      value: what that element holds.
-      operands: the values that made it. For a sum, a product of matrices or a factorization, the largest
-        finite magnitude in each operand. For a gather, the smallest and largest index.
-      iteration: the index in each enclosing loop, outermost first. For a `scan` it is the position in `xs`.
-      shard: the index along each mesh axis of the shard that holds the element.
-      cause: what went wrong, in words.
-      details: further findings, by label: the true magnitude of an overflow, where it became NaN.
-      hint: what to write instead.
+      path: the output that holds the loss.
+      value: the loss in this call.
+      usual: the loss in the calls just before it rose.
+      fixes: what to do, each as `(action, text)`.
     """
 
-    __module__ = "stablenum"
-
-    file: str | None = None
-    line: int | None = None
-    source: str = ""
-    stack: tuple[Frame, ...] = ()
-    via: tuple[str, ...] = ()
-    scope: str = ""
-    phase: str
-    primitive: str | None = None
-    argument: str | None = None
-    dtype: str
-    shape: tuple[int, ...]
-    count: int
-    index: tuple[int, ...] | None = None
-    value: float | complex = math.nan
-    operands: tuple[float | complex, ...] = ()
-    iteration: tuple[int, ...] = ()
-    shard: dict[str, int] = dataclasses.field(default_factory=dict)
-    cause: str = ""
-    details: dict[str, str] = dataclasses.field(default_factory=dict)
-    hint: str = ""
-
-    def __str__(self) -> str:
-        return render.one_line(self)
+    path: str
+    value: float
+    usual: float
+    fixes: tuple[Fix, ...] = ()
 
 
 class Report:
@@ -84,6 +51,8 @@ class Report:
       examples_note: which of those it is, in words. Empty if the call had no batch.
       history: from a guard, the magnitudes of the outputs in the calls before. Otherwise None.
       first_bad: in a report with no origin, the index of the first bad element of each output, by path.
+      names: by output path, "loss" or the name of the argument that the output is the new value of.
+      spike: in the report of a `SpikeWarning`, the loss that leapt. Otherwise None.
     """
 
     __module__ = "stablenum"
@@ -101,10 +70,13 @@ class Report:
         examples_note: str = "",
         history: History | None = None,
         first_bad: dict[str, tuple[int, ...]] | None = None,
+        names: dict[str, str] | None = None,
+        spike: Spike | None = None,
     ) -> None:
         self.outputs, self.origins, self.notes, self.step = outputs, origins, notes, step
         self.examples, self.examples_note, self.history = examples, examples_note, history
         self._masked, self._steered, self.first_bad = masked, steered, first_bad or {}
+        self.names, self.spike = names or {}, spike
 
     @property
     def masked(self) -> tuple[Origin, ...]:
@@ -119,7 +91,7 @@ class Report:
 
     @property
     def steered(self) -> tuple[Origin, ...]:
-        """The origins of NaNs that spoilt no output, but decided a finite one.
+        """The origins of NaNs and infinities that reached no output, but decided a finite one.
 
         Such a NaN went into an ordering comparison, an `argmax`, a sort or a cast to an integer, and perhaps
         from there into a branch or a loop's test. A report from `guard` finds them when this is read.
@@ -130,8 +102,8 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether every output is finite and no update was skipped. A failure under `strict` is not ok."""
-        return not self.outputs and not self.origins
+        """Whether every output is finite and no update was skipped. A spike is not ok, nor a steered call."""
+        return not (self.outputs or self.origins or self.spike)
 
     @property
     def origin(self) -> Origin | None:
@@ -144,7 +116,14 @@ class Report:
             name: getattr(self, name) for name in ("ok", "step", "outputs", "origins", "masked", "notes")
         }
         fields |= {name: value for name in _OPTIONAL if (value := getattr(self, name))}
-        return {"format_version": FORMAT_VERSION, **_to_json(fields)}
+        causes = {name: list(map(origins.cause_to_json, fields.get(name, ()))) for name in _LISTS_OF_ORIGINS}
+        extras: dict[str, Any] = {"causes": {name: found for name, found in causes.items() if found}}
+        extras |= {
+            "history": self.history and self.history.to_dict(),
+            "spike": self.spike and vars(self.spike),
+        }
+        fields |= {name: value for name, value in extras.items() if value}
+        return {"format_version": FORMAT_VERSION, **origins.to_json(fields)}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Report:
@@ -160,33 +139,109 @@ class Report:
         try:
             return cls(
                 outputs=tuple(data["outputs"]),
-                origins=tuple(map(_origin, data["origins"])),
-                masked=tuple(map(_origin, data["masked"])),
+                origins=_origins(data, "origins"),
+                masked=_origins(data, "masked"),
                 notes=tuple(data["notes"]),
                 step=data["step"],
-                steered=tuple(map(_origin, data.get("steered", ()))),
+                steered=_origins(data, "steered") if "steered" in data else (),
                 examples=tuple(data.get("examples", ())),
                 history=_history(data["history"]) if "history" in data else None,
                 examples_note=data.get("examples_note", ""),
                 first_bad={path: tuple(index) for path, index in data.get("first_bad", {}).items()},
+                names=dict(data.get("names", {})),
+                spike=_spike(data["spike"]) if "spike" in data else None,
             )
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"This report is damaged: {error!r}. Use an intact copy.") from error
 
     def __eq__(self, other: object) -> bool:
-        blank = {"history": _to_json(History())}  # A run of no calls says no more than no history does.
+        blank = {"history": History().to_dict()}  # A run of no calls says no more than no history does.
         return isinstance(other, Report) and blank | self.to_dict() == blank | other.to_dict()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Report.from_dict, (self.to_dict(),)
 
     def __str__(self) -> str:
-        return render.text(self)
+        return self.page().text()
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return render.html(self, chart.draw(self.history) if self.history else "")
+        return self.page().html()
+
+    # The layout. Printing must not start a replay, so it leaves out what has not been searched for yet.
+
+    def page(self) -> Page:
+        """Lays the report out, for `str` and for a notebook."""
+        origin = self.origin
+        parts: list[Part] = [
+            Heading(self._headline(), origins.location(origin) if origin else ()),
+            Rows(self._rows()),
+        ]
+        parts += [self.history.picture()] if self.history else []
+        parts.append(
+            Paragraph("Fix", origin.hint if origin else in_words(self.spike.fixes if self.spike else ()))
+        )
+        frames = [f"{render.place(f.file, f.line)} in {f.function}" for f in (origin.stack if origin else ())]
+        tone = (
+            Tone.BAD
+            if self.outputs or origin
+            else Tone.DOUBTFUL
+            if self.spike or _known(self._steered)
+            else Tone.GOOD
+        )
+        return Page([*parts, Folded("Stack", Code(frames))], tone)
+
+    def _headline(self) -> str:
+        origin, when = self.origin, [] if self.step is None else [f"step {self.step}"]
+        if origin:
+            title, when = origins.title(origin), [origin.phase, *when]
+            when += [f"iteration {i}" for i in origin.iteration[:1]]
+        elif spike := self.spike:
+            title = f"the loss rose to {render.number(spike.value)}, from about {render.roughly(spike.usual)}"
+        elif self.outputs:
+            title = "non-finite output of unknown origin"
+        else:
+            title = "no output is NaN or infinite" + ", but a NaN decided some" * bool(_known(self._steered))
+        return f"{title} ({', '.join(when)})" if when else title
+
+    def _rows(self) -> list[tuple[str, str]]:
+        origin, steered = self.origin, _known(self._steered)
+        rows = origins.rows(origin) if origin else []
+        if self.spike:
+            rows.append(("Loss", self.spike.path))
+        if self.outputs:
+            rows.append(("Outputs", self._some_outputs()))
+        elif origin:
+            decided = f"but {'a NaN' if origin.value != origin.value else 'this fault'} decided them"
+            rows.append(
+                ("Outputs", f"all finite, {decided if origin in steered else 'as the update was skipped'}")
+            )
+        rows.append(("Examples", self.examples_note))
+        rows += labelled("Growth", self.history.growth() if self.history else [])
+        shown = {str(origin)}
+        for label, others in (
+            ("Also", self.origins[1:]),
+            ("Steered", steered),
+            ("Masked", _known(self._masked)),
+        ):
+            new = {str(other): other for other in others}
+            lines = [_with_decision(other) for line, other in new.items() if line not in shown]
+            rows += labelled(label, render.some(lines, _MOST_OTHERS))
+            shown.update(new if others is steered else ())
+        return rows + [("Note", note) for note in self.notes]
+
+    def _some_outputs(self) -> str:
+        """The outputs that have a name lead, in the order of `names`, which has the loss first."""
+
+        def spelt(path: str) -> str:
+            index = render.subscript(self.first_bad[path]) if path in self.first_bad else ""
+            return f"{self.names[path]}{index} ({path})" if path in self.names else f"{path}{index}"
+
+        if not self.names.keys() & self.outputs:
+            return render.some_paths(list(map(spelt, self.outputs)))
+        ordered = dict.fromkeys([*(path for path in self.names if path in self.outputs), *self.outputs])
+        return ", ".join(render.some(list(map(spelt, ordered)), _MOST_NAMED))
 
 
 class NonFiniteError(FloatingPointError, AssertionError):
@@ -211,36 +266,41 @@ class NonFiniteError(FloatingPointError, AssertionError):
         return type(self), (self.report,), {**vars(self), "inputs": None}
 
 
-def _to_json(x: Any) -> Any:
-    if isinstance(x, (Origin, History)):
-        return _to_json(vars(x))
-    if isinstance(x, Frame):
-        return x._asdict()
-    if isinstance(x, dict):
-        return {key: _to_json(value) for key, value in x.items()}
-    if isinstance(x, (tuple, list)):
-        return [_to_json(value) for value in x]
-    if isinstance(x, complex):
-        return _to_json({"real": x.real, "imag": x.imag})
-    return repr(x) if isinstance(x, float) and not math.isfinite(x) else x
+class SpikeWarning(RuntimeWarning):
+    """The loss has leapt or climbed far beyond anything that the run has shown, and is still finite.
+
+    Attributes:
+      report: the step, the rows or the state that did it, what grew first, and what to do.
+      dump: the folder that holds this call's dump, if one was written.
+    """
+
+    __module__ = "stablenum"
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report, self.step = report, report.step
+        self.dump: Any = None
 
 
-def _number(x: Any) -> Any:
-    if isinstance(x, dict):
-        return complex(float(x["real"]), float(x["imag"]))
-    return float(x) if isinstance(x, str) else x
+def _known(found: tuple[Origin, ...] | Callable[[], tuple[Origin, ...]]) -> tuple[Origin, ...]:
+    return () if callable(found) else found
+
+
+def _with_decision(origin: Origin) -> str:
+    decided = origin.details.get(DECIDED)
+    return f"{origin} decided {decided}" if decided else str(origin)
+
+
+def _origins(data: dict[str, Any], name: str) -> tuple[Origin, ...]:
+    causes = data.get("causes", {}).get(name, [None] * len(data[name]))
+    return tuple(origins.from_json(*pair) for pair in zip(data[name], causes, strict=True))
 
 
 def _history(data: dict[str, Any]) -> History:
     magnitudes = {path: tuple(map(float, sizes)) for path, sizes in data["magnitudes"].items()}
-    began = sorted(data["began"].items(), key=lambda pair: pair[1])
-    return History(tuple(data["steps"]), magnitudes, dict(began), data.get("unit", "step"))
+    began = dict(sorted(data["began"].items(), key=lambda pair: pair[1]))
+    return History(tuple(data["steps"]), magnitudes, began, data.get("unit", "step"), data.get("names", {}))
 
 
-def _origin(data: dict[str, Any]) -> Origin:
-    fields: dict[str, Any] = {
-        name: tuple(value) if isinstance(value, list) else value for name, value in data.items()
-    }
-    fields["stack"] = tuple(Frame(**frame) for frame in data["stack"])
-    fields["operands"], fields["value"] = tuple(map(_number, data["operands"])), _number(data["value"])
-    return Origin(**fields)
+def _spike(data: dict[str, Any]) -> Spike:
+    return Spike(data["path"], data["value"], data["usual"], origins.fixes_from_json(data["fixes"]))

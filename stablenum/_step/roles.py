@@ -12,7 +12,7 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -44,11 +44,13 @@ class Roles(NamedTuple):
       of: the role of each flat input.
       batched: the positions of the data that share the batch's leading axis.
       batch_size: the length of that axis, or 0 if there is no such data.
+      updates: by position, for each result that is the new value of an input, that input.
     """
 
     of: tuple[Role, ...]
     batched: tuple[int, ...]
     batch_size: int
+    updates: Mapping[int, int] = {}
 
     @classmethod
     def given(cls, roles: Sequence[Role], shapes: Sequence[tuple[int, ...]]) -> Roles:
@@ -131,6 +133,12 @@ class _Sources(dataflow.Forward[_Source]):
         return [result(var.aval) for var in results]
 
 
+def _members(bits: int) -> Iterator[int]:
+    while bits:
+        yield (last := bits.bit_length() - 1)
+        bits ^= 1 << last
+
+
 def _size(aval: Aval) -> int:
     return math.prod(getattr(aval, "shape", ()))
 
@@ -157,6 +165,7 @@ class _Guess:
         self.shapes = [_type(aval)[0] for aval in self.avals]
         self.flow = _Sources()
         self.outs = self.flow.run(step.body, [_Source(1 << i, 1 << i) for i in range(len(self.avals))])
+        self.out_types = [_type(atom.aval) for atom in step.body.outvars]
         self.outputs_like = collections.defaultdict(list)
         for j, atom in enumerate(step.body.outvars):
             self.outputs_like[_type(atom.aval)].append(j)
@@ -174,9 +183,25 @@ class _Guess:
         if set(roles) <= {Role.PARAMETER, Role.FIXED} and len(self.paths) == 1 and self._may_be_data(0):
             roles = [Role.PARAMETER if _PARAMETER_NAMES.search(self.paths[0]) else Role.DATA]
         guess = Roles.given(roles, self.shapes)
-        return Roles.given(
-            [Role.FIXED if self._is_table(i, guess) else role for i, role in enumerate(roles)], self.shapes
-        )
+        roles = [Role.FIXED if self._is_table(i, guess) else role for i, role in enumerate(roles)]
+        return Roles.given(roles, self.shapes)._replace(updates=self._updates(roles))
+
+    def _updates(self, roles: Sequence[Role]) -> dict[int, int]:
+        """A new weight also continues Adam's moments, so the results with the fewest choices go first."""
+        tails = [path.removeprefix(_argument(path)) for path in self.paths]
+
+        def choices(j: int) -> list[int]:
+            inputs = (i for i in _members(self.outs[j].continues) if roles[i] is not Role.DATA)
+            fitting = (i for i in inputs if self.out_paths[j].endswith(tails[i]) and self._is_like(i, j))
+            return sorted(fitting, key=lambda i: -len(tails[i]))
+
+        updated: dict[int, int] = {}
+        for j, inputs in sorted(
+            enumerate(map(choices, range(len(self.outs)))), key=lambda pair: len(pair[1])
+        ):
+            if free := [i for i in inputs if i not in updated]:
+                updated[free[0]] = j
+        return dict(sorted((j, i) for i, j in updated.items()))
 
     def _may_be_data(self, i: int) -> bool:
         return bool(self.shapes[i]) and not _is_key(self.avals[i])
@@ -186,6 +211,9 @@ class _Guess:
 
     def _like(self, i: int) -> list[int]:
         return self.outputs_like[_type(self.avals[i])]
+
+    def _is_like(self, i: int, j: int) -> bool:
+        return _type(self.avals[i]) == self.out_types[j]
 
     def _shares_name(self, i: int, j: int) -> bool:
         """Tells whether an output's path ends as the input's does, as `out/0/w` and `params/w` do."""

@@ -1,5 +1,8 @@
 """Each rule must follow single elements: a harmless NaN, made first, shares its array with the guilty one."""
 
+import pathlib
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +14,7 @@ import stablenum as sn
 from stablenum import _primitives
 from stablenum._jaxpr.nodes import Body
 from stablenum._replay import flow
-from tests.support import failure
+from tests.support import failure, finish, start_python
 
 ROWS = jnp.array([3, 0, 3, 1])
 SIZES = jnp.array([1, 3])
@@ -187,3 +190,26 @@ def test_a_reducer_that_only_chooses_passes_a_mask_on():
         return lax.reduce((masked, x), (np.inf, 0.0), lambda a, b: tuple(map(jnp.minimum, a, b)), (0,))
 
     assert sn.guard(least)(-jnp.ones(3))[0] == np.inf
+
+
+def test_a_kernel_that_has_passed_a_mask_on_is_still_watched_for_an_overflow(replays):
+    guarded = sn.guard(
+        lambda x: _kernel(lambda x, mask: jnp.exp(x) + mask, x, jnp.where(x < 0, -jnp.inf, 0.0))
+    )
+    for x in ([-1.0, 1.0, 2.0], [1.0, -1.0, -2.0], [-1.0, 0.0, 0.0]):
+        guarded(jnp.array(x))
+    assert len(replays) == 1
+    with pytest.raises(sn.NonFiniteError, match="pallas_call"):
+        guarded(jnp.array([-1.0, 99.0, 2.0]))
+
+
+@pytest.mark.slow
+def test_a_solver_whose_kernel_spreads_a_nan_further_than_its_structure():
+    """OpenBLAS picks its kernels when it loads, so this takes a process of its own."""
+    if "avx2" not in pathlib.Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else True:
+        pytest.skip("needs a processor with AVX2")
+    code = (
+        "import os; os.environ['OPENBLAS_CORETYPE'] = 'Haswell'\n"
+        "from tests.checker.test_flow import test_rule; test_rule('right_solve', None)"
+    )
+    assert finish(start_python("-c", code)) == ""

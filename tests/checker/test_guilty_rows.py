@@ -65,7 +65,7 @@ def test_the_state_is_blamed_only_with_proof():
     report = after_a_healthy_call(lengths, (0 * W, GOOD + 1))
     assert report.examples == () and "the batch that passed at step 0 now fails too" in report.examples_note
     assert "the state or the batch" in sn.diagnose(lengths, 0 * W, GOOD).examples_note
-    assert "`params` came in bad" in sn.diagnose(lengths, np.nan * W, GOOD).examples_note
+    assert "`params` was not finite when it came in" in sn.diagnose(lengths, np.nan * W, GOOD).examples_note
 
 
 def test_a_fault_of_the_whole_batch_or_of_a_pair_blames_no_row():
@@ -74,7 +74,7 @@ def test_a_fault_of_the_whole_batch_or_of_a_pair_blames_no_row():
     empty = descend(lambda w, x: (x * w).sum() / x.sum())
     for step, x in ((distances, twins), (empty, 0 * GOOD)):
         report = after_a_healthy_call(step, (W, x))
-        assert report.examples == () and "no row alone" in report.examples_note
+        assert report.examples == () and "no single row" in report.examples_note
 
 
 def test_repeated_rows_never_get_the_blame_for_their_own_fault():
@@ -104,7 +104,7 @@ def test_the_search_compiles_nothing_and_keeps_the_inputs(place, donate, monkeyp
     guarded = sn.guard(step, on_error=errors.append)
     guarded(jnp.ones(3), place(GOOD))
     with monkeypatch.context() as patch:  # The replay compiles what it needs.
-        patch.setattr("stablenum._guard.why._verdict", lambda *_: None)
+        patch.setattr("stablenum._guard.examples.find", lambda *_: None)
         guarded(jnp.ones(3), place(with_zeros(10)))
     args = jnp.ones(3), place(with_zeros(10))
     with compilations() as compiled:

@@ -1,6 +1,7 @@
 """Each hint is followed literally here, and what that gives is compared with the truth."""
 
 import importlib
+import pkgutil
 import re
 
 import jax
@@ -139,7 +140,10 @@ def test_a_replacement_gives_what_its_hint_says(name):
 def test_a_replacement_has_the_zero_slope_that_its_hint_warns_of(name):
     cause, plain, x, rewritten = SLOPES[name]
     origin = origin_of(jax.grad(lambda x: plain(x).sum()), x)
-    assert cause in origin.cause and f"sn.{name} gives a zero slope here, which is wrong if" in origin.hint
+    assert (
+        cause in origin.cause
+        and f"sn.{name} gives a zero slope here. That is right for padding" in origin.hint
+    )
     assert jax.grad(lambda x: rewritten(x).sum())(x).tolist() == [0, 0]
     assert_close(rewritten(x), plain(x))
 
@@ -153,6 +157,7 @@ def test_every_replacement_in_the_tables_is_tried_above():
     ("primitive", "operands", "value"),
     [
         ("sqrt", (-3.0,), np.nan),
+        ("sqrt", (-0.001,), np.nan),
         ("log", (-0.1,), np.nan),
         ("acos", (1.2,), np.nan),
         ("pow", (-2.0, 0.5), np.nan),
@@ -162,7 +167,8 @@ def test_every_replacement_in_the_tables_is_tried_above():
 )
 def test_no_safe_function_is_offered_for_an_operand_that_is_plainly_wrong(primitive, operands, value):
     dtype = np.dtype("float16" if primitive.startswith("convert") else "float32")
-    assert "sn.safe" not in causes.explain(Facts("operation", primitive, dtype, value, operands)).hint
+    (fix,) = causes.explain(Facts("operation", primitive, dtype, value, operands)).fixes
+    assert fix.action != "use a safe function" and "sn.safe" not in fix.text
 
 
 def test_a_difference_of_large_numbers_is_rounding_where_a_small_one_is_not():
@@ -199,7 +205,7 @@ def test_a_wrapped_count():
         return jnp.sqrt(total / (count + 100))
 
     origin = origin_of(mean_square, 2.0**33, jnp.int32(2**31 - 50))
-    assert "wrapped around in int32" in origin.details["Source"] and "count in a float" in origin.hint
+    assert "wrapped around in int32" in origin.details["Source"] and "Count in a float" in origin.hint
     assert_close(mean_square(2.0**33, jnp.float32(2**31 - 50)), np.sqrt(2**33 / (2**31 + 50)))
 
 
@@ -219,7 +225,7 @@ def test_overflows_whose_result_would_fit():
     x = jnp.array([1.0, 100.0])
     assert "jax.nn.logsumexp" in origin_of(lambda x: jnp.log(jnp.exp(x).sum()), x).hint
     assert_close(jax.nn.logsumexp(x), float(mpmath.log(mpmath.e + mpmath.exp(100))))
-    assert "sn.safe_norm gives the true norm" in origin_of(jnp.linalg.norm, BIG).hint
+    assert "sn.safe_norm gives the norm" in origin_of(jnp.linalg.norm, BIG).hint
     assert_close(sn.safe_norm(BIG), np.linalg.norm(np.float64(BIG)))
     half = jnp.full(2, 300, jnp.float16)
     assert "float32" in origin_of(lambda x: x @ x, half).hint
@@ -319,7 +325,7 @@ def test_a_fault_inside_a_library(tmp_path, monkeypatch):
     lenses = importlib.import_module("optics.lenses")
     origin = origin_of(lambda x: lenses.power(x), ZERO)
     assert (origin.file, origin.details["Inside"]) == (__file__, "optics/lenses.py:7  return x / x")
-    assert origin.hint.startswith("keep the arguments of optics.power away")
+    assert origin.hint.startswith("Keep the arguments of optics.lenses.power away")
 
 
 @pytest.mark.parametrize(
@@ -427,3 +433,83 @@ def test_a_mask_that_is_too_large_for_float16():
     assert "jnp.finfo(dtype).min with jnp.where" in origin.hint
     masked = jax.nn.softmax(jnp.where(kept, x, jnp.finfo(x.dtype).min))
     assert_close(masked, np.append(special.softmax([1, 2]), 0), 1e-3)
+
+
+def test_a_cause_and_its_fixes_are_data_that_survive_json():
+    report = sn.diagnose(jax.grad(jnp.linalg.norm), ZERO)
+    data = report.to_dict()
+    origin = sn.Report.from_dict(data).origin
+    assert origin == report.origin and origin.kind == "singular derivative"
+    assert [fix.action for fix in origin.fixes] == ["use a safe function", "stabilize"]
+    assert {"kind", "fixes"}.isdisjoint(data["origins"][0]), "release 0.2 would refuse these"
+
+
+def test_stabilize_is_offered_for_a_forward_fault_only_under_a_gradient_and_with_its_condition():
+    def loss(x):
+        return jnp.where(x > 0, x * jnp.log(x), 0).sum()
+
+    assert "stabilize" not in origin_of(jnp.log, ZERO).hint
+    origins = sn.diagnose(jax.grad(loss), ZERO).origins
+    assert "If the loss is finite" in next(origin for origin in origins if origin.phase == "forward").hint
+
+
+def test_an_infinite_bound_over_a_scale_is_no_small_divisor():
+    origin = origin_of(jax.grad(lambda scale: jax.nn.sigmoid(jnp.inf / scale)), 2.0)
+    assert origin.cause == "derivative of a quotient with an infinite operand"
+
+
+def test_a_cancellation_is_seen_behind_an_epsilon():
+    def spread(squares, square):
+        return lax.rsqrt(squares - square + 1e-6)
+
+    origin = origin_of(spread, 4e6, 4e6 + 0.25)
+    assert "`sub` of 4e6 and 4e6" in origin.details["Source"] and "jnp.var" in origin.hint
+
+
+def test_a_step_of_a_solver_past_zero_is_told_from_a_wrong_sign():
+    def burn(fuel):
+        return lax.fori_loop(0, 40, lambda _, fuel: fuel - 0.3 * fuel**0.5, fuel)
+
+    assert "clamp its state" in origin_of(burn, 2.0).hint
+    assert "only hide" in origin_of(lambda x: jnp.sqrt(x - 3), 1.0).hint
+
+
+@pytest.mark.parametrize(
+    ("plain", "words", "rewritten", "true"),
+    [
+        (
+            lambda x: jnp.log(jnp.cosh(9 * x)),
+            "logaddexp",
+            lambda x: jnp.logaddexp(9 * x, -9 * x) - np.log(2),
+            180 - np.log(2),
+        ),
+        (
+            lambda x: jnp.log(jax.scipy.special.ndtr(x)),
+            "log_ndtr",
+            jax.scipy.special.log_ndtr,
+            special.log_ndtr(-20),
+        ),
+    ],
+    ids=["cosh", "ndtr"],
+)
+def test_a_function_with_its_own_logarithm_is_sent_there(plain, words, rewritten, true):
+    assert words in origin_of(plain, -20.0).hint
+    assert_close(rewritten(-20.0), true)
+
+
+def test_every_function_that_an_origin_names_can_be_imported():
+    scale = optax.contrib.normalize()
+    for step in (lambda x: scale.update(x, scale.init(x))[0], jax.scipy.stats.expon.logcdf, jnp.linalg.cond):
+        for name in origin_of(step, jnp.zeros((2, 2))).via:
+            assert callable(pkgutil.resolve_name(name)), name
+
+
+def test_a_derivative_inside_a_function_with_its_own_rule_is_a_derivative():
+    slope = jax.custom_jvp(lambda x: jax.jvp(lambda x: x**0.5, (x,), (1.0,))[1])
+    slope.defjvp(lambda xs, ts: (slope(*xs), ts[0]))
+    assert origin_of(lambda x: slope(x), 0.0).cause == "derivative of a power at 0"
+
+
+def test_doubling_can_overflow():
+    origin = origin_of(lambda x: 2 * x, 3e38)
+    assert (origin.primitive, origin.kind) == ("mul", "overflow")

@@ -1,3 +1,4 @@
+import json
 import pickle
 import tracemalloc
 import types
@@ -81,6 +82,7 @@ def test_what_grew_first_comes_first_and_healthy_growth_is_left_out():
             "moment": (1 - 0.999 ** (t + 1)) * 1.1 ** np.maximum(t - 2800, 0),
             "bias": 1e-3 * (t + 1),
             "bias under warm-up": 1e-3 * t**2,
+            "a bias that starts late": 1e-9 * (t + 1) * 1.1 ** np.maximum(t - 2950, 0),
             "falling": 5 * noise / (t + 1),
             "settling": 50 - 49 * 0.99**t,
             "zero": 0 * t,
@@ -125,6 +127,7 @@ def test_a_sudden_fault_in_healthy_training_has_no_growth(tx):
         assert "diverges" not in str(report)
 
 
+@pytest.mark.filterwarnings("ignore::stablenum.SpikeWarning")
 def test_a_divergence_in_float16_blames_the_rate_and_not_the_dtype(tmp_path):
     step, run = training(optax.adam(optax.linear_schedule(0, 30, 1000, 60)), jnp.float16)
     report = report_of(run, step, dump=tmp_path)
@@ -157,3 +160,62 @@ def test_the_chart_draws_what_grew_and_a_path_stays_text():
     heights = [float(point.split(",")[1]) for point in lines["<b>&\\x1b"]]
     assert len(heights) == 30 and heights == sorted(heights, reverse=True) and "calm" in lines
     assert "\x1b" not in page + str(history)
+
+
+def test_thinning_keeps_a_peak_and_does_not_alias_with_a_periodic_output():
+    t = np.arange(2000)
+    history = recorded(
+        {"loss": np.where(t == 333, 7e4, 2.0), "sum": t % 4 * 1.1 ** np.maximum(t - 1900, 0)}
+    ).history()
+    assert max(history.magnitudes["loss"]) == 7e4
+    assert 0 <= history.steps[history.magnitudes["loss"].index(7e4)] - 333 < 64
+    assert history.grew == ("sum",) and abs(history.began["sum"] - 1900) < 30
+
+
+@pytest.mark.parametrize("size", [1e-26, 1e-10, 1e15, 1e35])
+def test_the_magnitude_of_an_output_of_any_size(size):
+    guarded, x = sn.guard(lambda x: -x), np.float32([3, 4, 0, 0]) * np.float32(size)
+    guarded(x)
+    np.testing.assert_allclose(guarded.history.magnitudes["out"], 2.5 * size, 1e-5)
+
+
+def test_the_loss_leads_the_history_and_the_report_and_state_has_its_own_names():
+    step, run = training(optax.adam(1e-2))
+    report = report_of(lambda guarded: run(guarded, 3), jax.jit(step))
+    assert next(iter(report.history.magnitudes)) == "out/2"
+    assert "Outputs   loss (out/2), params/params/layers_0/bias (out/0/" in str(report)
+    assert report.names["out/1/0/nu/params/layers_2/kernel"] == "opt_state/0/nu/params/layers_2/kernel"
+    (first, scalars), *_ = report.history.rows()
+    assert (first, scalars["loss"]) == (0, report.history.magnitudes["out/2"][0])
+    assert json.loads(json.dumps(report.history.to_dict(), allow_nan=False))["steps"] == [0, 1, 2]
+
+
+def _drifting_regression(outlier):
+    """The weight creeps up, healthily, and the exponential overflows on one large feature."""
+
+    def run(guarded):
+        w, x = jnp.float32(1), np.linspace(0.5, 1, 8, dtype=np.float32)
+        for _ in range(300):
+            w, _ = guarded(w, x)
+        guarded(w, np.where(np.arange(8) == 6, np.float32(outlier), x))
+
+    return report_of(run, lambda w, x: (w + 0.2, jnp.exp(w * x).mean() * 0))
+
+
+def test_after_growth_an_outlier_is_blamed_and_an_ordinary_row_is_not():
+    assert _drifting_regression(6.0).examples == (6,)
+    assert "the state had grown" in _drifting_regression(1.5).examples_note
+
+
+def test_a_loss_scale_that_grew_is_no_divergence():
+    def overflowing(w, scale):
+        grad = jax.grad(lambda w: scale * (3 * w).astype("float32"))(w)
+        return 1.3 * scale, jnp.isfinite(grad), grad
+
+    def run(guarded):
+        scale = jnp.float32(1)
+        while True:
+            scale = guarded(jnp.float16(1), scale)[0]
+
+    report = report_of(run, overflowing)
+    assert report.history.grew and "loss scale" in report.origin.hint and "diverges" not in report.origin.hint
