@@ -12,13 +12,15 @@ import sys
 
 import jax
 
-from benchmarks import accuracy, auditing, failing, functions, healthy, measuring, memory, timing
+from benchmarks import accuracy, auditing, failing, functions, healthy, measuring, memory, spiking, timing
 
 SECTIONS = {
     section.__name__: section
     for section in (
         healthy.steps,
         healthy.host,
+        spiking.spikes,
+        spiking.spike_cost,
         failing.failures,
         memory.memory,
         auditing.audits,

@@ -43,6 +43,7 @@ from stablenum._ops import (
 from stablenum._optax.clipping import safe_clip_by_global_norm
 from stablenum._optax.health import HealthState, health, record_health
 from stablenum._optax.skipping import SkipNonfiniteState, ZeroNonfiniteState, skip_nonfinite, zero_nonfinite
+from stablenum._optax.spikes import SkipSpikesState, skip_spikes
 from stablenum._ranges import Range, Ranges, ranges
 from stablenum._report.history import History
 from stablenum._report.report import NonFiniteError, Origin, Report
@@ -65,6 +66,7 @@ __all__ = [
     "Ranges",
     "Report",
     "SkipNonfiniteState",
+    "SkipSpikesState",
     "Status",
     "ZeroNonfiniteState",
     "audit",
@@ -108,6 +110,7 @@ __all__ = [
     "safe_var",
     "safe_xlogy",
     "skip_nonfinite",
+    "skip_spikes",
     "stabilize",
     "watch",
     "zero_nonfinite",

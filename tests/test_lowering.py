@@ -16,6 +16,7 @@ TX = optax.chain(
     sn.skip_nonfinite(
         optax.MultiSteps(optax.chain(sn.safe_clip_by_global_norm(1.0), optax.adam(0.1)), 2), patience=1
     ),
+    sn.skip_spikes(optax.identity()),
     sn.zero_nonfinite(),
 )
 

@@ -2,43 +2,18 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 from jax.typing import ArrayLike
 
-from stablenum._dtypes import upcast, working_dtype
-from stablenum._ops import safe_divide, safe_sqrt
+from stablenum._ops import safe_divide
+from stablenum._optax.options import check_number
+from stablenum._optax.sizes import scaled_norm, working
 from stablenum._tree import inexact_leaves, is_inexact
-
-
-def working(x: Any) -> jax.Array:
-    """Returns `x` in at least float32, with the subnormals of a float16 gradient intact."""
-    x = jnp.asarray(x)
-    return upcast(x, working_dtype(x.dtype))
-
-
-def scaled_norm(leaves: list[Any]) -> tuple[jax.Array, jax.Array]:
-    """Returns a unit and the joint norm of `leaves` in that unit. Their product may overflow."""
-    wide = [working(x) for x in leaves]
-    real = jnp.float64 if any(jnp.finfo(x.dtype).bits > 32 for x in wide) else jnp.float32
-    largest = jnp.zeros((), real)
-    for x in wide:
-        for part in (x.real, x.imag) if jnp.iscomplexobj(x) else (x,):
-            largest = jnp.maximum(largest, jnp.max(abs(part), initial=0).astype(real))
-    # XLA may multiply by the reciprocal instead, which therefore has to be a normal number too.
-    info = jnp.finfo(real)
-    unit = jax.lax.stop_gradient(jnp.clip(largest, info.tiny * 4, 0.25 / info.tiny))
-    squares = [jnp.sum((y * y.conj()).real) for y in (_in_units(x, unit) for x in wide)]
-    return unit, safe_sqrt(sum(squares, jnp.zeros((), real)))
-
-
-def _in_units(x: jax.Array, unit: jax.Array) -> jax.Array:
-    dtype = jax.lax.complex(unit, unit).dtype if jnp.iscomplexobj(x) else unit.dtype
-    return x.astype(dtype) / unit.astype(dtype)
 
 
 def safe_clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformationExtraArgs:
@@ -54,26 +29,22 @@ def safe_clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformatio
       >>> [round(float(x), 3) for x in clip.update(gradient, clip.init(gradient))[0]]
       [3.0, 4.0]
     """
-    if not isinstance(max_norm, jax.core.Tracer):
-        scalar = isinstance(max_norm, numbers.Real) or getattr(max_norm, "shape", None) == ()
-        if not scalar or not max_norm >= 0:  # type: ignore[operator]
-            raise ValueError(
-                f"`max_norm` must be a number that is 0 or more, not {max_norm!r}. "
-                "For a schedule, use optax.inject_hyperparams."
-            )
+    check_number("max_norm", max_norm, lambda x: x >= 0, "a number that is 0 or more")
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        unit, norm = scaled_norm(inexact_leaves(updates))
+    def update(
+        updates: optax.Updates, state: optax.OptState, params: optax.Params | None = None, **extra_args: Any
+    ) -> tuple[optax.Updates, optax.OptState]:
+        scale, norm = scaled_norm(inexact_leaves(updates))
         limit = jnp.asarray(max_norm).astype(norm.dtype)
-        within, factor = norm * unit <= limit, safe_divide(limit, norm)
+        is_within, factor = lax.optimization_barrier((norm / scale <= limit, safe_divide(limit, norm)))
 
-        def clip(x: Any) -> Any:
-            if not is_inexact(x):
-                return x
-            # The barrier stops XLA from merging the two factors.
-            scaled = jax.lax.optimization_barrier(_in_units(working(x), unit))
-            return jnp.where(within, x, (scaled * factor.astype(scaled.dtype)).astype(x.dtype))
+        def clip(x: jax.Array) -> jax.Array:
+            wide = working(x)
+            dtype = lax.complex(scale, scale).dtype if jnp.iscomplexobj(x) else scale.dtype
+            # `scale * factor` can underflow. The select between them stops XLA from multiplying those first.
+            scaled = jnp.where(is_within, 0, wide.astype(dtype) * scale.astype(dtype))
+            return jnp.where(is_within, x, (scaled * factor.astype(dtype)).astype(x.dtype))
 
-        return jax.tree.map(clip, updates), state
+        return jax.tree.map(lambda x: clip(x) if is_inexact(x) else x, updates), state
 
     return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from stablenum._finite import count_nonfinite, saturating_add
-from stablenum._optax.clipping import scaled_norm, working
+from stablenum._finite import count_nonfinite
+from stablenum._optax.sizes import scale_for, scaled_norm, total_count, working
 from stablenum._optax.skipping import SkipNonfiniteState, ZeroNonfiniteState
-from stablenum._tree import named_leaves
+from stablenum._optax.spikes import SkipSpikesState
+from stablenum._tree import is_inexact, named_leaves
 
 
 class HealthState(NamedTuple):
@@ -29,21 +30,29 @@ class HealthState(NamedTuple):
     leaves: Any
 
 
-def _paths(tree: Any) -> dict[str, Any]:
-    return {path.removeprefix("./") if path != "." else "value": x for path, x in named_leaves(tree, ".")}
+def _by_path(tree: optax.Updates) -> dict[str, list[Any]]:
+    """Leaves can share a path, as those of `{"a/b": x, "a": {"b": y}}` do. They are measured together."""
+    groups = collections.defaultdict(list)
+    for path, x in named_leaves(tree, "."):
+        groups["value" if path == "." else path.removeprefix("./")].append(x)
+    return groups
 
 
 def _float32(x: jax.Array) -> jax.Array:
     return jnp.minimum(x, float(jnp.finfo(jnp.float32).max)).astype(jnp.float32)
 
 
-def _measure(x: Any) -> dict[str, jax.Array]:
-    """Sizes are those of the finite elements, so that this state never sets off `guard` by itself."""
-    x = working(x if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.zeros(()))
-    finite = jnp.where(jnp.isfinite(x), x, 0)
-    unit, norm = scaled_norm([finite])
-    largest = jnp.max(abs(finite), initial=0)
-    return {"norm": _float32(unit * norm), "max_abs": _float32(largest), "nonfinite": count_nonfinite(x)}
+@jax.jit  # Leaves of one shape then share a trace.
+def _measure(leaves: list[jax.Array]) -> dict[str, jax.Array]:
+    """Sizes are those of the finite elements, so that this state never makes `guard` raise by itself."""
+    arrays = [working(x if is_inexact(x) else jnp.zeros(())) for x in leaves]
+    finite = [jnp.where(jnp.isfinite(x), x, 0) for x in arrays]
+    scale, norm = scaled_norm(finite)
+    return {
+        "norm": _float32(norm / scale),
+        "max_abs": jnp.stack([_float32(jnp.max(abs(x), initial=0)) for x in finite]).max(),
+        "nonfinite": total_count([count_nonfinite(x) for x in arrays]),
+    }
 
 
 def record_health(name: str) -> optax.GradientTransformationExtraArgs:
@@ -66,17 +75,20 @@ def record_health(name: str) -> optax.GradientTransformationExtraArgs:
     if not isinstance(name, str) or not name:
         raise TypeError(f"`name` must be a non-empty string, not {name!r}. Write sn.record_health('grads').")
 
-    def init(params: Any) -> HealthState:
+    def init(params: optax.Params) -> HealthState:
         counters = {"steps": 0, "first_bad_step": -1, "first_bad_leaf": -1}
         # `optax.tree_map_params` passes a placeholder with no leaves, and takes the resulting state for a
         # prefix of the real one. Nothing here has a parameter's shape, so one leaf must stand for it all.
-        leaves = {path: _blank() for path in _paths(params)} or _blank()["norm"]
+        leaves = {path: _blank() for path in _by_path(params)} or _blank()["norm"]
         return HealthState({name: {key: jnp.full((), x, jnp.int32) for key, x in counters.items()}}, leaves)
 
-    def update(updates: Any, state: HealthState, params: Any = None, **extra_args: Any) -> Any:
+    def update(
+        updates: optax.Updates, state: HealthState, params: optax.Params | None = None, **extra_args: Any
+    ) -> tuple[optax.Updates, HealthState]:
+        # The gradient of an integer has the dtype float0, which `jit` does not take.
         leaves = {
-            path: _measure(jnp.asarray(x) if not hasattr(x, "dtype") else x)
-            for path, x in _paths(updates).items()
+            path: _measure([x for x in group if jnp.result_type(x) != jax.dtypes.float0] or [0.0])
+            for path, group in _by_path(updates).items()
         }
         old = state.records[name]
         bad = jnp.stack([*(leaves[path]["nonfinite"] > 0 for path in sorted(leaves)), jnp.array(False)])
@@ -96,13 +108,20 @@ def _blank() -> dict[str, jax.Array]:
     return {key: jnp.zeros((), dtype) for key, dtype in zero.items()}
 
 
-def _ours(tree: Any) -> Iterator[Any]:
-    kinds = (HealthState, SkipNonfiniteState, ZeroNonfiniteState)
+_PREFIXES = {
+    SkipNonfiniteState: "skip_nonfinite",
+    SkipSpikesState: "skip_spikes",
+    ZeroNonfiniteState: "zero_nonfinite",
+}
+_NOT_METRICS = ("inner_state", "log_norms", "norms_seen")
+
+
+def _our_states(tree: object) -> Iterator[Any]:
+    kinds = (HealthState, *_PREFIXES)
     for node in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, kinds)):
         if isinstance(node, kinds):
             yield node
-        if isinstance(node, SkipNonfiniteState):
-            yield from _ours(node.inner_state)
+            yield from _our_states(getattr(node, "inner_state", None))
 
 
 def _unwrapped(x: Any) -> jax.Array:
@@ -110,32 +129,40 @@ def _unwrapped(x: Any) -> jax.Array:
     return jnp.asarray(jax.tree.leaves(x)[0])
 
 
-def _metrics(state: Any) -> tuple[str, dict[str, jax.Array]]:
+def _metrics(state: Any, with_leaves: bool) -> tuple[str, dict[str, jax.Array]]:
+    """After `pmap` or `vmap` each array of a state has leading axes, and so has each metric."""
     if not isinstance(state, HealthState):
-        name = "skip_nonfinite" if isinstance(state, SkipNonfiniteState) else "zero_nonfinite"
-        return name, {key: _unwrapped(x) for key, x in state._asdict().items() if key != "inner_state"}
+        fields = state._asdict()
+        return _PREFIXES[type(state)], {
+            key: _unwrapped(fields[key]) for key in fields if key not in _NOT_METRICS
+        }
     ((name, counters),) = state.records.items()
     metrics = {key: _unwrapped(x) for key, x in counters.items()}
-    paths = state.leaves if isinstance(state.leaves, dict) else {}
-    leaves = [(path, {key: _unwrapped(x) for key, x in state.leaves[path].items()}) for path in sorted(paths)]
+    paths = sorted(state.leaves) if isinstance(state.leaves, dict) else []
+    leaves = [{key: _unwrapped(x) for key, x in state.leaves[path].items()} for path in paths]
     if leaves:
-        metrics["norm"] = _float32(jnp.multiply(*scaled_norm([leaf["norm"] for _, leaf in leaves])))
-        metrics["max_abs"] = jnp.stack([leaf["max_abs"] for _, leaf in leaves]).max(0)
-        metrics["nonfinite"] = functools.reduce(saturating_add, [leaf["nonfinite"] for _, leaf in leaves])
-    for number, (path, leaf) in enumerate(leaves):
-        leaf["first_bad"] = metrics["first_bad_leaf"] == number
-        metrics.update({f"{path}/{key}": x for key, x in leaf.items()})
+        norms = jnp.stack([leaf["norm"] for leaf in leaves], -1)
+        scale = scale_for(norms.max(-1))
+        metrics["norm"] = _float32(jnp.linalg.norm(norms * scale[..., None], axis=-1) / scale)
+        metrics["max_abs"] = jnp.stack([leaf["max_abs"] for leaf in leaves]).max(0)
+        metrics["nonfinite"] = total_count([leaf["nonfinite"] for leaf in leaves])
+    if with_leaves:
+        for number, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
+            leaf["first_bad"] = metrics["first_bad_leaf"] == number
+            metrics.update({f"{path}/{key}": x for key, x in leaf.items()})
     return name, metrics
 
 
-def health(opt_state: Any) -> dict[str, jax.Array]:
+def health(opt_state: optax.OptState, leaves: bool = True) -> dict[str, jax.Array]:
     """Returns what stablenum's transformations have recorded, as flat scalars for a metrics logger.
 
     It finds them at any depth, and works inside `jax.jit`. Keys start with the name given to
-    `record_health`, or with `skip_nonfinite` or `zero_nonfinite`. A repeated name gets `_2`, `_3` and so on.
+    `record_health`, or with `skip_nonfinite`, `skip_spikes` or `zero_nonfinite`. A repeated name gets `_2`,
+    `_3` and so on.
 
     Args:
       opt_state: an optimizer's state, or anything that holds one: a `TrainState`, an `nnx.Optimizer`.
+      leaves: whether to include the keys that `record_health` has for each leaf. False gives only totals.
 
     Examples:
       >>> import jax.numpy as jnp, optax, stablenum as sn
@@ -143,14 +170,16 @@ def health(opt_state: Any) -> dict[str, jax.Array]:
       >>> sorted(sn.health(state))
       ['zero_nonfinite/last_zeroed', 'zero_nonfinite/total_zeroed']
     """
-    if isinstance(opt_state, optax.GradientTransformation):
+    if isinstance(opt_state, (optax.GradientTransformation, optax.MultiSteps)):
         raise TypeError(
             "`health` reads an optimizer's state, not the optimizer. Pass what tx.init or tx.update returned."
         )
+    if not isinstance(leaves, bool):
+        raise TypeError(f"`leaves` must be True or False, not {leaves!r}.")
     flat: dict[str, jax.Array] = {}
-    seen: collections.Counter[str] = collections.Counter()
-    for name, metrics in map(_metrics, _ours(opt_state)):
-        seen[name] += 1
-        prefix = name if seen[name] == 1 else f"{name}_{seen[name]}"
+    for state in _our_states(opt_state):
+        name, metrics = _metrics(state, leaves)
+        prefixes = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+        prefix = next(p for p in prefixes if not any(f"{p}/{key}" in flat for key in metrics))
         flat.update({f"{prefix}/{key}": x for key, x in metrics.items()})
     return flat

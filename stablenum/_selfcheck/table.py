@@ -28,6 +28,7 @@ CHECKS: dict[str, Callable[[], str | None]] = {
     "origins in shards": checker.shards,
     "kept inputs and dumps": checker.dumps,
     "skipping and clipping": training.skipping,
+    "skipping spikes": training.spikes,
     "stabilize gives true derivatives": training.repairs,
     "guard's cost": training.cost,
 }

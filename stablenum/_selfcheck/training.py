@@ -15,26 +15,37 @@ import optax
 from stablenum._guard.guard import guard
 from stablenum._optax.clipping import safe_clip_by_global_norm
 from stablenum._optax.skipping import skip_nonfinite
+from stablenum._optax.spikes import skip_spikes
 from stablenum._selfcheck.compare import close, same
 from stablenum._stabilize import stabilize
 
 
+def _train(tx: optax.GradientTransformation, gradients: np.ndarray) -> tuple[jax.Array, optax.OptState]:
+    def step(state: Any, gradient: Any) -> Any:
+        update, opt_state = tx.update(gradient, state[1])
+        return (state[0] + update, opt_state), None
+
+    start = jnp.ones(2, jnp.float32)
+    return jax.lax.scan(step, (start, tx.init(start)), gradients)[0]
+
+
 def skipping() -> None:
-    def train(tx: Any, gradients: Any) -> Any:
-        def step(state: Any, gradient: jax.Array) -> Any:
-            update, opt_state = tx.update(gradient, state[1])
-            return (state[0] + update, opt_state), None
-
-        start = jnp.ones(2, jnp.float32)
-        return jax.lax.scan(step, (start, tx.init(start)), gradients)[0]
-
     # The last bad one is finite, but overflows Adam's second moment.
     gradients = np.array([[1, 2], [np.nan, 1], [-3, 1], [1, np.inf], [1e30, 1], [2, 2]], np.float32)
-    params, state = train(skip_nonfinite(optax.adam(0.1)), gradients)
-    close("the parameters", params, train(optax.adam(0.1), gradients[[0, 2, 5]])[0])
+    params, state = _train(skip_nonfinite(optax.adam(0.1)), gradients)
+    close("the parameters", params, _train(optax.adam(0.1), gradients[[0, 2, 5]])[0])
     same("the count of skips", int(state.total_skips), 3)
     clip, huge = safe_clip_by_global_norm(1.0), np.array([3e30, 4e30], np.float32)
     close("a clipped gradient", jax.jit(clip.update)(huge, clip.init(huge))[0], [3 / 5, 4 / 5])
+
+
+def spikes() -> None:
+    # A NaN and a huge spike come first, and must not hide the small spike after them.
+    gradients, bad = np.random.default_rng(0).uniform(1, 2, (40, 2)).astype(np.float32), [20, 25, 30]
+    gradients[bad, 0] = np.nan, 1e30, 100
+    params, state = _train(skip_spikes(optax.sgd(0.1)), gradients)
+    close("the parameters", params, 1 - 0.1 * np.delete(gradients, bad, 0).sum(0))
+    same("the counts of skips and of spikes", (int(state.total_skips), int(state.total_spikes)), (3, 2))
 
 
 def repairs() -> None:

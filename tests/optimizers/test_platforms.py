@@ -65,7 +65,7 @@ def test_subnormals_that_are_kept_pass_the_clip():
 
 def test_no_float64_is_bitcast_for_a_tpu():
     inner = optax.chain(sn.safe_clip_by_global_norm(1.0), optax.sgd(0.1))
-    tx = optax.chain(sn.record_health("grads"), sn.skip_nonfinite(inner), sn.zero_nonfinite())
+    tx = optax.chain(sn.record_health("grads"), sn.skip_spikes(inner), sn.zero_nonfinite())
     with jax.enable_x64(True):
         run = jax.jit(lambda x: first_update(tx, x))
         text = jax.export.export(run, platforms=["tpu"])(np.ones(2)).mlir_module()

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import flax.serialization
 import jax
@@ -66,7 +67,6 @@ def everything(rate=0.1, max_norm=1.0, patience=3):
 
 COMPOSITIONS = {
     "chain": everything,
-    "multi_steps": lambda: optax.MultiSteps(everything(), 1),
     "multi_transform": lambda: optax.multi_transform(
         {"x": optax.set_to_zero(), "y": everything()}, {"w": "x", "b": "y"}
     ),
@@ -194,6 +194,83 @@ def test_diagnose_names_the_origin_of_a_skip_and_guard_raises_once_stalled():
     assert (report.outputs, report.origin.cause) == (("skip_nonfinite/stalled",), "derivative of sqrt at 0")
     status, (after, state) = jax.jit(sn.checked(step))(w, state, 0 * w)
     assert state.stalled and not status.ok and after.tolist() == w.tolist()
+
+
+def test_a_run_that_skips_every_update_raises_by_default():
+    def stalls_at(tx):
+        step, w = sn.guard(jax.jit(functools.partial(_step, tx))), jnp.ones(2)
+        state = tx.init(w)
+        try:
+            for _ in range(120):
+                w, state = step(w, state, np.zeros(2, np.float32))
+        except sn.NonFiniteError as error:
+            return error.step
+
+    assert stalls_at(sn.skip_nonfinite(optax.sgd(0.1))) == 100
+    assert stalls_at(sn.skip_nonfinite(optax.sgd(0.1), patience=None)) is None
+
+
+@pytest.mark.parametrize("inner", [sn.skip_nonfinite(optax.sgd(0.1)), sn.zero_nonfinite()])
+def test_guard_raises_at_once_for_a_nan_in_the_accumulator_of_an_outer_multi_steps(inner):
+    tx, w = optax.MultiSteps(inner, 2), jnp.ones(2)
+    assert "out/1/acc_grads" in failure(functools.partial(_step, tx), w, tx.init(w), 0 * w).report.outputs
+
+
+@pytest.mark.parametrize("wrap", [sn.skip_nonfinite, sn.skip_spikes])
+@pytest.mark.parametrize(
+    ("dtype", "start", "gradient"),
+    [
+        ("float16", 65000, np.float16(-900)),
+        ("float16", 0, np.float32(7e4)),
+        ("float32", 3e38, np.float32(-1e38)),
+    ],
+)
+def test_a_finite_update_that_overflows_a_parameter_is_skipped(wrap, dtype, start, gradient):
+    tx, params = (
+        wrap(optax.sgd(1.0)),
+        {"w": jnp.array([start, 1], dtype), "mask": jnp.array([-jnp.inf], dtype)},
+    )
+    for factor, skips in ((1, 1), (-0.5, 0)):
+        gradients = {"w": jnp.full(2, gradient * type(gradient)(factor)), "mask": jnp.zeros(1, dtype)}
+        updates, state = jax.jit(tx.update)(gradients, tx.init(params), params)
+        assert state.total_skips == skips and all_finite(optax.apply_updates(params, updates)["w"])
+
+
+def test_a_micro_batch_that_will_overflow_a_parameter_is_dropped_before_it_blocks_the_window():
+    tx, params = sn.skip_nonfinite(optax.MultiSteps(optax.sgd(1.0), 2)), jnp.zeros(1, jnp.float16)
+    update, state = jax.jit(tx.update), tx.init(params.astype(jnp.float32))
+    for gradient in (1e6, 1.0, 3.0):
+        updates, state = update(np.float32([gradient]), state, params)
+    assert (updates.tolist(), state.total_skips) == ([-2], 1)
+
+
+def test_the_overflow_of_a_parameter_has_an_origin():
+    tx, w = sn.skip_nonfinite(optax.sgd(1.0), patience=0), jnp.full(2, 6e4, jnp.float16)
+    assert "overflow" in failure(lambda w, state: tx.update(-w, state, w), w, tx.init(w)).report.origin.cause
+
+
+@pytest.mark.parametrize("wrap", [sn.skip_nonfinite, sn.skip_spikes])
+@pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev])
+def test_skipped_batches_add_nothing_to_the_derivative_of_a_run(wrap, derivative):
+    def final(wrap, sizes, options):
+        gradients = jax.tree.map(lambda x: jnp.stack([x * size for size in sizes]), GOOD)
+        return train(wrap(optax.adam(*options)), gradients)[0]["w"].sum()
+
+    options = jnp.array([0.1, 0.8, 0.9])
+    got = derivative(functools.partial(final, wrap, [np.nan, 1.0, -np.inf, 3.0]))(options)
+    assert_close(got, derivative(functools.partial(final, lambda tx: tx, [1.0, 3.0]))(options), 1e-3)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [sn.skip_nonfinite(optax.adam(0.1)), sn.skip_spikes(optax.adam(0.1)), sn.safe_clip_by_global_norm(1.0)],
+)
+def test_no_leaf_gets_a_kernel_that_reads_all_the_others(tx):
+    """Such kernels made the time to compile grow with the square of the number of leaves."""
+    tree = [np.ones(8 + i % 2, np.float32) for i in range(24)]
+    text = jax.jit(tx.update).lower(tree, tx.init(tree), tree).compile().as_text()
+    operands = [found.count("%") for found in re.findall(r" fusion\((.*?)\), kind", text)]
+    assert operands and sum(count > 20 for count in operands) < 12
 
 
 def test_bad_arguments_say_what_to_write():

@@ -66,3 +66,34 @@ def test_record_health_keeps_the_first_bad_step_and_leaf():
     assert [
         int(metrics[f"g/{key}"]) for key in ("first_bad_step", "b/first_bad", "a/first_bad", "nonfinite")
     ] == [1, 1, 0, 2]
+
+
+def test_each_lane_of_a_mapped_state_has_its_own_metrics():
+    tx = sn.record_health("g")
+    lanes = {"a": jnp.array([[3.0, 4.0], [3e30, jnp.nan], [0, 0]]), "b": jnp.array([12.0, 4e30, 0])}
+    metrics = sn.health(jax.vmap(lambda tree: tx.update(tree, tx.init(tree))[1])(lanes))
+    assert {x.shape for x in metrics.values()} == {(3,)}
+    assert_close(metrics["g/norm"], jnp.array([13, 5e30, 0]))
+    assert metrics["g/nonfinite"].tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_leaves_with_one_path_are_measured_together(order):
+    first, second = [jnp.array([3.0, jnp.inf]), jnp.array([4.0])][::order]
+    metrics = sn.health(apply(sn.record_health("g"), {"x/0": first, "x": [second]})[1])
+    assert_close([metrics[f"g/x/0/{key}"] for key in ("norm", "max_abs", "nonfinite")], [5, 4, 1])
+
+
+def test_no_record_overwrites_the_keys_of_another():
+    tx = optax.chain(*map(sn.record_health, ["g", "g_2", "g", "g/a"]))
+    metrics = sn.health(apply(tx, {"a": jnp.ones(2)})[1])
+    assert len(metrics) == 4 * len(sn.health(sn.record_health("g").init({"a": jnp.ones(2)})))
+
+
+def test_health_without_leaves_has_only_the_totals():
+    _, state = apply(sn.record_health("g"), {"a": jnp.array([3.0]), "b": jnp.array([4.0])})
+    totals, everything = sn.health(state, leaves=False), sn.health(state)
+    assert totals == {key: x for key, x in everything.items() if key.count("/") == 1}
+    assert_close(totals["g/norm"], 5)
+    with pytest.raises(TypeError, match="True or False"):
+        sn.health(state, leaves="a")
