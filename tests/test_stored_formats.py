@@ -121,6 +121,12 @@ def test_dump_in_two_stages(stage):
         assert dump.report.origin is None and "never ended" in dump.report.notes[0]
 
 
+def test_dump_of_one_process_of_several():
+    dump = sn.load_dump(FIXTURES.with_name("0.3") / "one_process")
+    (x, small), _ = dump.inputs
+    assert (dump.step, x.tolist(), small.dtype, small.tolist()) == (7, [[1, 2], [3, -4]], "int4", [-3])
+
+
 def test_a_report_with_examples_a_history_and_a_steering_nan():
     """Its first output doubled in each of the steps from 100 to 119."""
     folder = FIXTURES.with_name("0.2")

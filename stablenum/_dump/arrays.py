@@ -1,13 +1,11 @@
-"""Arrays as entries of the manifest and as an Orbax checkpoint."""
+"""Arrays as entries of the manifest."""
 
 from __future__ import annotations
 
 import base64
-import glob
-import importlib
 import io
-import pathlib
-import warnings
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -15,54 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from stablenum._dump import tree_json
-from stablenum._dump.folders import Folder
 from stablenum._step import flatten
 
 # TensorStore lacks many of the types that are this small. Float32 holds every value of each.
 _KEPT_BYTE_TYPES = ("bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2")
+# NumPy pads each string to the longest, so one long string among many empty ones would take far more memory
+# than the manifest has bytes. A batch of real text is padded by much less than this factor.
+_MOST_PADDING = 4096
+_TEXT_TYPES = (str, type(None), float)  # NumPy's string dtype may have None or NaN for a missing value.
 
 
-def _orbax() -> Any:
-    """Imports Orbax on first use: that takes seconds, and most runs never dump."""
-    with warnings.catch_warnings():  # Its deprecations must not cost the dump where warnings are errors.
-        warnings.simplefilter("ignore", DeprecationWarning)
-        return importlib.import_module("orbax.checkpoint")
-
-
-def _checkpointer(folder: Folder) -> Any:
-    """OCDBT and the store of array metadata find their files by `glob`, which misreads `layers=[4,8]`."""
-    orbax = _orbax()
-    handlers = orbax.type_handlers
-    registry = handlers.create_type_handler_registry(
-        (np.ndarray, handlers.NumpyHandler()),
-        # Sharing a write among replicas would compile a slice.
-        (jax.Array, handlers.ArrayHandler(use_replica_parallel=False, array_metadata_store=None)),
-    )
-    use_ocdbt = glob.escape(str(folder)) == str(folder)  # Without it, each shard is a file.
-    return orbax.Checkpointer(
-        orbax.PyTreeCheckpointHandler(use_ocdbt=use_ocdbt, type_handler_registry=registry)
-    )
-
-
-def _resolved(folder: Folder) -> Folder:
-    """Orbax drops `link/..` from a path without following the link."""
-    return folder.resolve() if isinstance(folder, pathlib.Path) else folder
-
-
-def save(folder: Folder, stored: dict[str, Any]) -> None:
-    if stored:
-        with _checkpointer(folder := _resolved(folder)) as checkpointer:
-            checkpointer.save(folder, stored)
-
-
-def restore(folder: Folder) -> dict[str, np.ndarray]:
-    if not folder.exists():
-        return {}
-    with _checkpointer(folder := _resolved(folder)) as checkpointer:
-        # Host arrays know nothing of the devices that wrote them.
-        on_host = _orbax().RestoreArgs(restore_type=np.ndarray)
-        keys = checkpointer.metadata(folder).item_metadata.tree
-        return checkpointer.restore(folder, restore_args=dict.fromkeys(keys, on_host))
+def _stored_dtype(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float32) if dtype.itemsize == 1 and dtype.name not in _KEPT_BYTE_TYPES else dtype
 
 
 def inline_entry(x: Any) -> dict[str, Any]:
@@ -77,7 +39,7 @@ def inline_entry(x: Any) -> dict[str, Any]:
 
 
 def entry_for(x: Any, stored: dict[str, Any]) -> dict[str, Any]:
-    """Returns the entry that stands for `x`, and puts what Orbax must save into `stored`."""
+    """Returns the entry that stands for `x`, and puts the values that must be saved into `stored`."""
     if not flatten.is_traceable(x) or x.dtype == jax.dtypes.float0:
         return inline_entry(x)
     entry: dict[str, Any] = {"numpy": not isinstance(x, jax.Array), "scalar": isinstance(x, np.generic)}
@@ -87,24 +49,72 @@ def entry_for(x: Any, stored: dict[str, Any]) -> dict[str, Any]:
     if x.size:  # Orbax refuses an empty array.
         if getattr(x, "is_fully_addressable", True):
             x = np.asarray(x)
-        if x.dtype.itemsize == 1 and x.dtype.name not in _KEPT_BYTE_TYPES:
-            x = x.astype(np.float32)
+        if (dtype := _stored_dtype(x.dtype)) != x.dtype:
+            x = x.astype(dtype)
         entry["key"] = f"a{len(stored)}"
         stored[entry["key"]] = x
     return entry
 
 
+def stored_types(entries: Iterable[dict[str, Any]]) -> dict[str, jax.ShapeDtypeStruct]:
+    """Returns the type of each array that the files must hold, by its key."""
+    stored = [entry for entry in entries if "key" in entry]
+    types = {x["key"]: jax.ShapeDtypeStruct(_shape(x), _stored_dtype(_dtype(x))) for x in stored}
+    if len(types) < len(stored):
+        raise ValueError("several arrays claim the same data")
+    return types
+
+
+def _shape(entry: dict[str, Any]) -> tuple[int, ...]:
+    if min(entry["shape"], default=0) < 0:
+        raise ValueError(f"{entry['shape']} is no shape")
+    return tuple(entry["shape"])
+
+
+def _dtype(entry: dict[str, Any]) -> np.dtype:
+    dtype = jnp.dtype(entry["dtype"])
+    if dtype.name != entry["dtype"] or not (dtype == np.bool_ or jnp.issubdtype(dtype, jnp.number)):
+        raise ValueError(f"{entry['dtype']!r} is no dtype of JAX")
+    return dtype
+
+
 def on_host(entry: dict[str, Any], stored: dict[str, np.ndarray]) -> np.ndarray:
     """Returns an entry's values. Those of a PRNG key are its data."""
     if "strings" in entry:
-        return np.array(entry["strings"])
+        return _from_strings(entry["strings"])
     if "npy" in entry:
-        return np.load(io.BytesIO(base64.b64decode(entry["npy"])), allow_pickle=False)
+        return _from_npy(base64.b64decode(entry["npy"]))
     if "objects" in entry:
-        items = tree_json.rebuild(entry["objects"], lambda inner: as_given(inner, stored))
-        return np.fromiter(items, object).reshape(entry["shape"]).astype("T" if entry["text"] else object)
-    dtype = jnp.dtype(entry["dtype"])
-    return np.asarray(stored[entry["key"]], dtype) if "key" in entry else np.zeros(entry["shape"], dtype)
+        items = tree_json.rebuild(entry["objects"], lambda inner: as_given(inner, {}))
+        if type(items) is not list or (entry["text"] and not all(type(x) in _TEXT_TYPES for x in items)):
+            raise ValueError("an array of text or objects has the wrong items")
+        return np.fromiter(items, object).reshape(_shape(entry)).astype("T" if entry["text"] else object)
+    if "key" in entry:
+        return np.asarray(stored[entry["key"]], _dtype(entry))
+    if math.prod(_shape(entry)):
+        raise ValueError(f"an array of shape {entry['shape']} has no data")
+    return np.zeros(_shape(entry), _dtype(entry))
+
+
+def _from_strings(strings: object) -> np.ndarray:
+    items = np.array(strings, object).ravel()
+    if not all(type(x) is str for x in items):
+        raise ValueError("an array of text holds something else")
+    lengths = [len(x) + 1 for x in items]
+    if len(lengths) * max(lengths, default=0) > _MOST_PADDING * sum(lengths):
+        raise ValueError("an array of text is far larger than its data")
+    return np.array(strings)
+
+
+def _from_npy(data: bytes) -> np.ndarray:
+    """`np.load` takes the memory that the header asks for before it reads the values."""
+    stream, npy = io.BytesIO(data), np.lib.format
+    # Version 3 differs from 2 only in the encoding of the names of fields.
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(stream)
+    if math.prod(shape) * dtype.itemsize != len(data) - stream.tell():
+        raise ValueError(f"an array of shape {list(shape)} has data of another size")
+    return np.load(io.BytesIO(data), allow_pickle=False)
 
 
 def as_given(entry: dict[str, Any], stored: dict[str, np.ndarray]) -> Any:
@@ -112,9 +122,8 @@ def as_given(entry: dict[str, Any], stored: dict[str, np.ndarray]) -> Any:
     x = on_host(entry, stored)
     if "prng" in entry:
         return jax.random.wrap_key_data(jnp.asarray(x), impl=entry["prng"])
-    if (
-        entry["numpy"] or jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype
-    ):  # Without x64, JAX would round it.
+    # Without x64, JAX would round a 64-bit array.
+    if entry["numpy"] or jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype:
         return x[()] if entry.get("scalar") else x
     if entry["weak"] and x.size and (weak := jnp.full(x.shape, x.flat[0].item())).dtype == x.dtype:
         # The weak type decides promotion, and only a Python number makes one. An update keeps it.

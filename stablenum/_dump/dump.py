@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import os
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from stablenum._dump import read, tree_json
 from stablenum._dump.arrays import as_given
 from stablenum._dump.manifest import DumpError
+from stablenum._report.render import printable
 from stablenum._report.report import Report
 from stablenum._step import flatten
 from stablenum._step.flatten import Inputs
@@ -24,12 +26,13 @@ class _Arrays(dict[str, Any]):
     def __init__(self) -> None:
         super().__init__()
         self._paths: dict[str, str] = {}
+        self._repeats: collections.Counter[str] = collections.Counter()
 
     def add(self, path: str, name: str, array: Any) -> None:
-        unique, number = path, 1
+        unique = path
         while super().__contains__(unique):  # The keys "a/b" and "a", "b" spell the same path.
-            number += 1
-            unique = f"{path} ({number})"
+            self._repeats[path] += 1
+            unique = f"{path} ({self._repeats[path] + 1})"
         self[unique] = array
         self._paths.setdefault(name, unique)
 
@@ -124,7 +127,7 @@ def load_dump(path: str | os.PathLike[str], *, like: Inputs | None = None, array
 
     Raises:
       DumpError: if the folder is truncated, damaged, foreign or from a newer release.
-      ValueError: for a URL that cannot hold dumps.
+      ValueError: for a URL that cannot hold dumps, or whose client is not installed.
 
     Examples:
       >>> import tempfile, jax.numpy as jnp, stablenum as sn
@@ -161,14 +164,20 @@ def _read_inputs(opened: read.Opened, like: Inputs | None, found: _Arrays) -> In
 
     with read.refusing_damage(opened.folder):
         values, paths = tree_json.leaves(described, fetch), opened.contents["paths"]
+        if len(values) != len(paths):
+            raise ValueError(f"it has {len(values)} leaves and {len(paths)} paths")
         if like is None:
             try:
                 tree = tree_json.rebuild(described, fetch)
             except tree_json.NeedsTemplate as missing:
                 kind = "Flax NNX object" if str(missing).endswith("Slot") else missing
                 return (
-                    f"The inputs hold a {kind}, which a dump cannot rebuild without running code. Make "
-                    "arguments of the same structure and call sn.load_dump(folder, like=(args, kwargs))."
+                    f"The inputs hold a {printable(str(kind))}, which a dump cannot rebuild without running "
+                    "code. Make arguments of the same structure and call "
+                    "sn.load_dump(folder, like=(args, kwargs))."
                 )
-            return tree["args"], tree["kwargs"]
+            args, kwargs = tree["args"], tree["kwargs"]
+            if type(args) is not tuple or type(kwargs) is not dict or not all(type(k) is str for k in kwargs):
+                raise ValueError("its inputs are not the arguments of a call")
+            return args, kwargs
     return _fill(like, values, paths)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import itertools
 import os
 import pathlib
@@ -31,7 +32,21 @@ def dump_folder(dump: str | os.PathLike[str]) -> Folder:
             f"{name!r} cannot hold dumps. Pass a folder on a mounted file system, or a string such as "
             "'gs://bucket/folder' with none of the characters ? # * [ in it."
         )
+    if not any(map(importlib.util.find_spec, ("gcsfs", "tensorflow"))):  # The clients that `epath` can use.
+        raise ValueError(
+            f"{name!r} is in a bucket, and no client for buckets is installed. "
+            "Run `pip install 'stablenum[gcs]'`, or pass a folder on a mounted file system."
+        )
     return epath.Path(name)
+
+
+def is_file(path: Folder) -> bool:
+    """A link to a device or a pipe is no file: reading it might never end."""
+    return path.is_file() if isinstance(path, pathlib.Path) else path.exists()
+
+
+def size(file: Folder) -> int:
+    return epath.Path(file).stat().length
 
 
 def files(folder: Folder) -> Iterator[Folder]:

@@ -1,13 +1,16 @@
-"""The manifest: the file that is written last, and vouches for the others."""
+"""The manifest: the file that is written last, and holds the checksums of the others."""
 
 from __future__ import annotations
 
 import json
+import re
 import zlib
 from typing import Any
 
-from stablenum._dump import folders
+from stablenum._dump import folders, schema
 from stablenum._dump.folders import Folder
+from stablenum._report.render import printable
+from stablenum._report.validation import check_json
 
 FORMAT = "stablenum-dump"
 FORMAT_VERSION = 1
@@ -25,7 +28,9 @@ class NotADump(DumpError):
 
 
 def damaged(folder: Folder, cause: object) -> DumpError:
-    return DumpError(f"{folder} is truncated or damaged: {cause}. Copy it again from where it was written.")
+    cause = f"{cause} is missing" if isinstance(cause, KeyError) else cause
+    text = f"{folder} is truncated or damaged: {cause}. Copy it again from where it was written."
+    return DumpError(printable(text))  # The cause may quote the dump.
 
 
 def _own_checksum(contents: dict[str, Any]) -> int:
@@ -40,7 +45,7 @@ def write(folder: Folder, contents: dict[str, Any]) -> None:
 
 
 def read(folder: Folder) -> dict[str, Any]:
-    if not (folder / MANIFEST).exists():
+    if not folders.is_file(folder / MANIFEST):
         raise NotADump(
             f"{folder} is not a stablenum dump, or its writer did not finish: it has no {MANIFEST}. "
             "Pass the folder that the error's `.dump` names."
@@ -63,7 +68,20 @@ def read(folder: Folder) -> dict[str, Any]:
     is_from_first_release = contents.keys() == {"format", "format_version", "inputs", "paths", "checksums"}
     if not is_from_first_release and contents.get("manifest_checksum") != _own_checksum(contents):
         raise damaged(folder, f"{MANIFEST} was changed")
+    try:
+        check_json(contents, schema.Manifest, schema.__name__)
+    except (TypeError, RecursionError) as error:
+        raise damaged(folder, f"in {MANIFEST}, {error}") from error
     return contents
+
+
+def checked_file(folder: Folder, name: str, checksum: int) -> Folder:
+    """Returns a file that the manifest lists, if it is inside the dump and is as it was written."""
+    if not all(re.fullmatch(r"[\w.=-]+", part) and part.strip(".") for part in name.split("/")):
+        raise ValueError(f"{name!r} is no name of a file in a dump")
+    if not folders.is_file(file := folder / name) or folders.checksum(file) != checksum:
+        raise ValueError(f"{name} is missing or changed")
+    return file
 
 
 def array_checksums(folder: Folder) -> dict[str, int]:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from stablenum._dump import arrays, folders, manifest
+from stablenum._dump import arrays, folders, manifest, storage, tree_json
 from stablenum._dump.folders import Folder
 from stablenum._dump.manifest import DumpError
+from stablenum._report.history import History
 from stablenum._report.report import Report
 
 
@@ -35,11 +37,17 @@ class Opened:
 
     def stored_arrays(self) -> dict[str, np.ndarray]:
         with refusing_damage(self.folder):
-            found = manifest.array_checksums(self.folder)
-            for name, crc in self.contents["checksums"].items():
-                if name != manifest.REPORT and found.get(name) != crc:
-                    raise ValueError(f"{name} is missing or changed")
-            return arrays.restore(self.folder / manifest.ARRAYS)
+            files = {
+                name.removeprefix(f"{manifest.ARRAYS}/"): manifest.checked_file(self.folder, name, checksum)
+                for name, checksum in self.contents["checksums"].items()
+                if name != manifest.REPORT
+            }
+            types = arrays.stored_types(tree_json.array_entries(self.contents["inputs"]))
+            if self.contents.get("raw_arrays"):
+                return storage.restore_raw(files, types)
+            return storage.restore(
+                self.folder / manifest.ARRAYS, types, sum(map(folders.size, files.values()))
+            )
 
 
 @contextlib.contextmanager
@@ -68,10 +76,29 @@ def open_dump(path: str | os.PathLike[str]) -> Opened:
         raise _unreadable(folder, error) from error
     with refusing_damage(folder):
         if "first_report" in contents:
-            return Opened(folder, contents, Report.from_dict(contents["first_report"]))
-        if folders.checksum(folder / manifest.REPORT) != contents["checksums"][manifest.REPORT]:
-            raise ValueError(f"{manifest.REPORT} was changed")
-        return Opened(folder, contents, Report.from_dict(json.loads((folder / manifest.REPORT).read_bytes())))
+            report = Report.from_dict(contents["first_report"])
+        else:
+            file = manifest.checked_file(folder, manifest.REPORT, contents["checksums"][manifest.REPORT])
+            report = Report.from_dict(json.loads(file.read_bytes()))
+        if report.history is not None and not _is_consistent(report.history):
+            raise ValueError("the parts of its history do not fit together")
+    return Opened(folder, contents, report)
+
+
+def _is_consistent(history: History) -> bool:
+    """Tells whether a history can be printed and drawn. Growth is measured from a size before it began."""
+    position = {step: i for i, step in enumerate(history.steps)}
+    return (
+        len(position) == len(history.steps)
+        and all(abs(step) < 2**63 for step in position)
+        and all(len(sizes) == len(position) for sizes in history.magnitudes.values())
+        and all(
+            any(
+                0 < size < math.inf for size in history.magnitudes.get(path, ())[: position.get(step, -1) + 1]
+            )
+            for path, step in history.began.items()
+        )
+    )
 
 
 def _find(folder: Folder) -> tuple[Folder, dict[str, Any]]:

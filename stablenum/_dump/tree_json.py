@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
+import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -75,12 +77,21 @@ def describe(node: Any, store: Callable[[Any], Any], store_key: Callable[[Any], 
     return described
 
 
-def _imported(data: dict[str, Any]) -> Any:
-    """Finds a class among the modules that are already loaded. It never imports one."""
+def _loaded_class(data: dict[str, Any]) -> type | None:
+    """Finds a class among the modules that are already loaded.
+
+    A plain `getattr` or `isinstance` would run a module that is loaded lazily, or the code of a proxy.
+    """
     found: Any = sys.modules.get(data["module"])
     for part in data["name"].split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    return found if isinstance(found, type) else None
+        found = inspect.getattr_static(found, part, None)
+    return found if issubclass(type(found), type) else None
+
+
+@functools.lru_cache
+def _stand_in(name: str, fields: tuple[str, ...]) -> Any:
+    """Returns a named tuple class in place of one that is not loaded."""
+    return collections.namedtuple(name, fields, rename=True)
 
 
 def rebuild(data: Any, fetch: Callable[[dict[str, Any]], Any]) -> Any:
@@ -99,16 +110,29 @@ def rebuild(data: Any, fetch: Callable[[dict[str, Any]], Any]) -> Any:
         return _CONTAINERS[kind](items)
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](zip((rebuild(key, fetch) for key in data["keys"]), items, strict=True))
-    cls: Any = _imported(data)
+    cls: Any = _loaded_class(data)
+    if "fields" in data and len(data["fields"]) != len(items):
+        raise ValueError(f"{data['name']!r} has {len(data['fields'])} fields and {len(items)} values")
     if kind == "namedtuple":
-        if cls and issubclass(cls, tuple) and list(getattr(cls, "_fields", ())) == data["fields"]:
+        fields = tuple(data["fields"])
+        if (
+            cls is not None
+            and issubclass(cls, tuple)
+            and inspect.getattr_static(cls, "_fields", None) == fields
+        ):
             return tuple.__new__(cls, items)
-        return collections.namedtuple(data["name"].rpartition(".")[2], data["fields"], rename=True)(*items)
-    if kind == "enum" and cls and issubclass(cls, enum.Enum) and data["member"] in cls.__members__:
+        return _stand_in(data["name"].rpartition(".")[2], fields)(*items)
+    if (
+        kind == "enum"
+        and cls is not None
+        and issubclass(cls, enum.Enum)
+        and data["member"] in cls.__members__
+    ):
         return cls[data["member"]]
     if (
         kind == "node"
-        and cls
+        and cls is not None
+        and jax.tree_util.is_tree_node(cls)
         and dataclasses.is_dataclass(cls)
         and [f.name for f in dataclasses.fields(cls)] == data.get("fields")
     ):
@@ -121,7 +145,7 @@ def rebuild(data: Any, fetch: Callable[[dict[str, Any]], Any]) -> Any:
 
 def leaves(data: Any, fetch: Callable[[dict[str, Any]], Any]) -> list[Any]:
     """Returns the leaves in JAX's order, with `NotImplemented` for each that could not be stored."""
-    if isinstance(data, dict) and "items" in data:
+    if isinstance(data, dict) and "items" in data and data["kind"] != "array":
         return [leaf for item in data["items"] for leaf in leaves(item, fetch)]
     try:
         return [] if data is None else [rebuild(data, fetch)]

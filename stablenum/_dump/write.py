@@ -1,7 +1,4 @@
-"""Writes a dump in two stages: the inputs before the search for the origin, and the report after it.
-
-With several processes, all must call each function.
-"""
+"""Writes a dump in two stages: the inputs before the search for the origin, and the report after it."""
 
 from __future__ import annotations
 
@@ -10,24 +7,22 @@ import json
 import pathlib
 import secrets
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import jax
-import numpy as np
 from etils import epath  # type: ignore[import-untyped]
-from jax.experimental import multihost_utils
 
-from stablenum._dump import arrays, folders, manifest, tree_json
+from stablenum._dump import arrays, folders, manifest, storage, tree_json
 from stablenum._dump.about import About, record
 from stablenum._dump.folders import Folder
+from stablenum._dump.writers import Writers
 from stablenum._report.report import Report
 from stablenum._step import flatten, nnx
 from stablenum._step.flatten import Inputs
 from stablenum._tree import is_array, named_leaves, path_name
 
-T = TypeVar("T")
-_UNENDED = (
+_INCOMPLETE_NOTE = (
     "The search for the origin never ended: the run was stopped during it, or is still searching. "
     "If this dump has inputs, give them to sn.diagnose."
 )
@@ -35,33 +30,38 @@ _UNENDED = (
 
 def begin_dump(parent: Folder, report: Report, inputs: Inputs | None, about: About) -> Folder:
     """Writes a new folder in `parent` and returns it. In a single process this compiles nothing."""
-    stored: dict[str, Any] = {}
-    contents = _everywhere(lambda: _contents(report, inputs, about, stored))
-    name = f"step_{report.step:08d}"
-    now, token = _from_leader(int(time.time()), secrets.randbits(31))
+    writers, stored = Writers.of_inputs(inputs), dict[str, Any]()
+    contents = writers.everywhere(lambda: _contents(report, inputs, about, stored))
+    if not writers.are_all:
+        contents["raw_arrays"] = True
+    name = f"step_{report.step:08d}{writers.suffix}"
+    now, token = writers.from_leader(int(time.time()), secrets.randbits(31))
     # A bucket can neither rename a folder nor claim a name, so there the name is one that no other run picks.
     is_local = isinstance(parent, pathlib.Path)
     folder = parent / (f"{folders.UNFINISHED}{token:08x}" if is_local else f"{name}_{now}_{token}")
 
-    def seal() -> int:
+    def finish() -> int:
         manifest.write(folder, {**contents, "checksums": manifest.array_checksums(folder)})
         return folders.publish(folder, name) if isinstance(folder, pathlib.Path) else 0
 
     try:
-        _everywhere(lambda: folder.mkdir(parents=True, exist_ok=True))
-        arrays.save(folder / manifest.ARRAYS, stored)
-        number = _on_leader(seal) or 0
+        writers.everywhere(lambda: folder.mkdir(parents=True, exist_ok=True))
+        (storage.save if writers.are_all else storage.save_raw)(folder / manifest.ARRAYS, stored)
+        number = writers.on_leader(finish) or 0
     except BaseException:
-        if jax.process_index() == 0:
+        if writers.is_leader:
             with contextlib.suppress(Exception):  # The first error is the one that explains.
                 epath.Path(folder).rmtree()
         raise
-    return parent / folders.numbered(name, *_from_leader(number)) if is_local else folder
+    return parent / folders.numbered(name, *writers.from_leader(number)) if is_local else folder
 
 
 def complete_dump(folder: Folder, report: Report) -> None:
     """Adds the final report, which counts only once the new manifest has replaced the old."""
-    data = _everywhere(report.to_dict)  # It may run the replay for masked faults, which needs every process.
+    writers = Writers.of_dump(folder)
+    data = writers.everywhere(
+        report.to_dict
+    )  # It may run the replay for masked faults, which needs them all.
 
     def complete() -> None:
         contents = manifest.read(folder)
@@ -70,7 +70,7 @@ def complete_dump(folder: Folder, report: Report) -> None:
         contents["checksums"][manifest.REPORT] = folders.checksum(folder / manifest.REPORT)
         manifest.write(folder, contents)
 
-    _on_leader(complete)
+    writers.on_leader(complete)
 
 
 def discard_dump(folder: Folder) -> None:
@@ -80,13 +80,13 @@ def discard_dump(folder: Folder) -> None:
         (folder / manifest.MANIFEST).unlink()
         epath.Path(folder).rmtree(missing_ok=True)
 
-    _on_leader(discard)
+    Writers.of_dump(folder).on_leader(discard)
 
 
 def _contents(report: Report, inputs: Inputs | None, about: About, stored: dict[str, Any]) -> dict[str, Any]:
-    """Returns the manifest without its checksums, and puts what Orbax must save into `stored`."""
+    """Returns the manifest without its checksums, and puts the arrays to save into `stored`."""
     first_report = report.to_dict()
-    first_report["notes"].append(_UNENDED)
+    first_report["notes"].append(_INCOMPLETE_NOTE)
     if inputs is None:
         return {"inputs": None, "paths": [], "first_report": first_report, "about": record(about, [])}
     arguments = flatten.gather(*inputs)[0]
@@ -115,27 +115,3 @@ def _report_names(arguments: flatten.Arguments, positional: Sequence[str]) -> li
     objects = {x.number: name for name, x in named if isinstance(x, nnx.Slot)}
     variables = [path for path, _ in jax.tree.leaves_with_path(arguments.state)]
     return [name for name, _ in named] + [path_name(objects[path[0].key], path[1:]) for path in variables]
-
-
-def _from_leader(*numbers: int) -> list[int]:
-    if jax.process_count() == 1:
-        return list(numbers)
-    return multihost_utils.broadcast_one_to_all(np.array(numbers, np.uint32)).tolist()
-
-
-def _everywhere(action: Callable[[], T]) -> T:
-    """Runs `action`, and fails on every process if it fails on one, so that none waits for the others."""
-    failure = None
-    try:
-        result = action()
-    except Exception as error:
-        failure = error
-    if jax.process_count() > 1 and multihost_utils.process_allgather(np.int32(failure is not None)).any():
-        failure = failure or OSError("another process could not write the dump")
-    if failure:
-        raise failure
-    return result
-
-
-def _on_leader(action: Callable[[], T]) -> T | None:
-    return _everywhere(lambda: action() if jax.process_index() == 0 else None)

@@ -10,6 +10,7 @@ from typing import Any
 from stablenum._jaxpr.source import Frame
 from stablenum._report import chart, render
 from stablenum._report.history import History
+from stablenum._report.validation import check_json
 
 FORMAT_VERSION = 1
 # The JSON has these keys only where they hold something.
@@ -156,6 +157,7 @@ class Report:
                 "Upgrade stablenum."
             )
         try:
+            check_json(data, Report, __name__)
             return cls(
                 outputs=tuple(data["outputs"]),
                 origins=tuple(map(_origin, data["origins"])),

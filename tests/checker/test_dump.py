@@ -1,8 +1,11 @@
 import errno
+import importlib.machinery
 import json
 import os
 import pathlib
 import shutil
+import sys
+import types
 
 import fsspec
 import jax
@@ -17,7 +20,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from orbax.checkpoint._src.path import gcs_utils
 
 import stablenum as sn
-from stablenum._dump import folders
+from stablenum._dump import folders, writers
 from stablenum._dump.about import About
 from stablenum._dump.write import begin_dump, complete_dump, discard_dump
 from tests.support import assert_close, compilations, failure, finish, four_devices, mesh, start_python
@@ -190,7 +193,9 @@ class Bucket(fsspec.AbstractFileSystem):
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
     """Replaces each client through which etils and Orbax would reach the network."""
-    fake = Bucket(tmp_path)
+    fake, client = Bucket(tmp_path), types.ModuleType("gcsfs")
+    client.__spec__ = importlib.machinery.ModuleSpec("gcsfs", None)
+    monkeypatch.setitem(sys.modules, "gcsfs", client)
     monkeypatch.setattr(epath.gpath, "_is_tf_installed", lambda: False)
     monkeypatch.setattr(epath.backend.fsspec_backend, "_get_filesystem", lambda _: fake)
     monkeypatch.setattr(gcs_utils, "is_hierarchical_namespace_enabled", lambda _: False)
@@ -220,6 +225,32 @@ def test_a_dump_opens_at_both_stages_and_can_be_discarded(parent):
     other = begin(parent, 2 * BAD)
     discard_dump(other)
     assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_one_process_of_several_writes_its_own_dump(parent, monkeypatch):
+    args = (
+        BAD,
+        jnp.arange(6, dtype="bfloat16").reshape(2, 3).T,
+        jnp.ones(3, "int4"),
+        jax.random.key(1),
+        np.int8(3),
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "process_count", lambda: 4)
+        patch.setattr(jax, "process_index", lambda: 3)
+        patch.setattr(writers, "multihost_utils", None)
+        complete_dump(folder := begin(parent, *args), FINAL)
+        discard_dump(begin(parent, BAD))
+    assert folder.name.startswith("step_00000007_process3") and list(folder.parent.iterdir()) == [folder]
+    dump = sn.load_dump(parent)
+    assert (dump.report, repr(dump.inputs[0])) == (FINAL, repr(args))
+
+
+def test_a_bucket_without_a_client_is_refused_before_the_first_step(monkeypatch):
+    for client in ("gcsfs", "tensorflow"):
+        monkeypatch.setitem(sys.modules, client, None)
+    with pytest.raises(ValueError, match=r"pip install 'stablenum\[gcs\]'"):
+        sn.guard(jnp.log, dump="gs://stand-in/dumps")
 
 
 def test_in_a_bucket_the_manifest_comes_last_and_makes_the_dump(bucket):
@@ -264,6 +295,7 @@ def test_odd_arrays_and_keys_come_back(tmp_path):
     args = (
         np.array(["é".encode(), b"\xff\x00a"]),
         b"\xff",
+        2**128,
         np.array(["é", "\ud800"]),
         np.array(["é", "ab"], "T"),
         np.array([["é".encode(), None], [1.5, "x"]], object),

@@ -35,6 +35,11 @@ def main(port, rank, folder):
         assert error.report.origin is None and "budget" in error.report.notes[0], error
     else:
         raise AssertionError("no failure")
+    if rank == 1:  # Alone, it reads a dump of both, and writes one of its own.
+        assert sn.load_dump(folder).arrays["x"].min() == -1
+        errors = []
+        sn.guard(jnp.log, dump=f"{folder}/alone", on_error=errors.append)(-jnp.ones(2))
+        assert sn.load_dump(errors[0].dump).arrays["args/0"].tolist() == [-1, -1]
 
 
 if __name__ == "__main__":
