@@ -13,10 +13,10 @@ import numpy as np
 from stablenum._dump import read, tree_json
 from stablenum._dump.arrays import as_given
 from stablenum._dump.manifest import DumpError
-from stablenum._report.render import printable
 from stablenum._report.report import Report
 from stablenum._step import flatten
 from stablenum._step.flatten import Inputs
+from stablenum._text import printable
 from stablenum._tree import named_leaves
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from stablenum._dump import folders, schema
 from stablenum._dump.folders import Folder
-from stablenum._report.render import printable
 from stablenum._report.validation import check_json
+from stablenum._text import printable
 
 FORMAT = "stablenum-dump"
 FORMAT_VERSION = 1

@@ -63,9 +63,8 @@ def _check(value: Any, annotation: Any, module: str) -> None:
         if len(kinds) == len(value):
             return _check_each(zip(range(len(value)), value, kinds, strict=True), module)
     elif origin in (dict, Mapping) and isinstance(value, dict):
-        if all(isinstance(key, str) for key in value):
-            kind = typing.get_args(annotation)[1]
-            return _check_each(((key, item, kind) for key, item in value.items()), module)
+        kind = typing.get_args(annotation)[1]  # In JSON every key is text.
+        return _check_each(((key, item, kind) for key, item in value.items()), module)
     elif origin is None and isinstance(value, dict):
         fields, required = _fields(annotation, module)
         if missing := sorted(required - value.keys()):
