@@ -85,7 +85,7 @@ class Phases:
         # A rule that runs inside a `jit` or a loop has the frames of its call, and not its own.
         primals = (self._primals.get(self._places[level].anchor) for level in node.lineage())
         return source.is_in_users_rule(node) or any(
-            _is_users_custom_call(p) and p not in node.lineage() for p in primals
+            _is_users_custom_call(p) and p not in list(node.lineage()) for p in primals
         )
 
     def _find_needed(self, body: Body, results: list[bool]) -> list[bool]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, TypedDict
 
 from stablenum._jaxpr.source import Frame
 from stablenum._report import render
@@ -111,6 +111,11 @@ def rows(origin: Origin) -> list[tuple[str, str]]:
 
 
 # JSON. Release 0.2 refuses unknown keys in an origin, so the kind and the fixes are stored beside it.
+
+
+class StoredCause(TypedDict):
+    kind: Cause
+    fixes: list[Fix]
 
 
 def to_json(x: Any) -> Any:

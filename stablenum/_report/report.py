@@ -12,6 +12,7 @@ from stablenum._report.diagnosis import Fix, in_words
 from stablenum._report.history import History
 from stablenum._report.origin import DECIDED, Origin
 from stablenum._report.page import Code, Folded, Heading, Page, Paragraph, Part, Rows, Tone, labelled
+from stablenum._report.validation import check_json
 
 FORMAT_VERSION = 1
 # The JSON has these keys only where they hold something.
@@ -137,6 +138,8 @@ class Report:
                 "Upgrade stablenum."
             )
         try:
+            check_json(data, Report, __name__)
+            check_json(data.get("causes", {}), dict[str, list[origins.StoredCause]], __name__)
             return cls(
                 outputs=tuple(data["outputs"]),
                 origins=_origins(data, "origins"),
