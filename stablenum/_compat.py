@@ -153,6 +153,12 @@ def is_random_module(module: str) -> bool:
     return module.startswith("jax._src.random")
 
 
+def is_mcmc_module(module: str) -> bool:
+    """Tells the samplers, which propose points where the density is NaN and reject them."""
+    numpyro = [f"numpyro.infer.{name}" for name in ("hmc_util", "barker", "sa", "ensemble")]
+    return module.startswith(("blackjax.mcmc.proposal", "blackjax.mcmc.integrators", *numpyro))
+
+
 def is_elementary(module: str) -> bool:
     """Tells whether a module of JAX holds functions that are a primitive or little more."""
     return module in PLUMBING or module == "jax._src.numpy.ufuncs"
@@ -165,6 +171,11 @@ def is_equinox_check(module: str | None) -> bool:
 # Steps.
 
 _JITTED = type(jax.jit(abs))
+
+
+def is_under_a_trace() -> bool:
+    with core.take_current_trace() as trace:
+        return type(trace).__name__ != "EvalTrace"
 
 
 def is_jit(step: object) -> bool:

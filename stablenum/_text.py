@@ -12,9 +12,14 @@ def printable(line: str) -> str:
 
 
 def say(text: str) -> None:
-    """Writes a line to standard error. A full disk or a closed pipe must not replace the user's failure."""
+    """Writes one line of ours to standard error."""
+    say_as_it_is(f"stablenum: {printable(text)}")
+
+
+def say_as_it_is(text: str) -> None:
+    """A full disk or a closed pipe must not replace the user's failure."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(f"stablenum: {printable(text)}\n")
+        sys.stderr.write(f"{text}\n")
         sys.stderr.flush()
 
 

@@ -42,6 +42,7 @@ def test_no_code_path_is_the_cpus_own():
         "_ops/shortcut.py",  # Its tests run the safe functions both ways.
         "_replay/kernels.py",  # Compiler flags.
         "_ranges/meter.py",  # Compiler flags.
+        "_selfcheck/table.py",  # It prints the platform.
         "_selfcheck/training.py",  # The size of a model.
     }
     asks = re.compile(r"""["']cpu["']|\bcpu=|\.platform\b|default_backend\(\) *(==|!=|in |not )""")

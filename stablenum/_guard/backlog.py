@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from stablenum._finite import Severity
 from stablenum._guard import donation, measure
 from stablenum._guard.calls import Dispatched, Outcome, StepRaised
 from stablenum._guard.investigation import Investigation, Tools, with_likely_cause
@@ -123,6 +124,8 @@ class Backlog:
             entry.investigation = Investigation(self.tools, entry.call, outcome, entry.number)
         if error := entry.investigation.error():
             return [error]
+        if self.tools.settings.triage and Severity.NAN in entry.investigation.outcome.bad.values():
+            return []  # It has failed, and is no news.
         return self._note_healthy(entry, entry.investigation.outcome)
 
     def _note_healthy(self, entry: _Unchecked, outcome: Outcome) -> list[Exception]:

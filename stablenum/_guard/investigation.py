@@ -59,6 +59,8 @@ class Investigation:
         """Returns None if the call turns out to have only intended infinities, or harmless NaNs."""
         self._start_clock()
         with undisturbed():
+            if (triage := self._settings.triage) and not triage.wants_search(self._call, self.outcome):
+                return None
             if self.outcome.assertion:
                 return self._error_of_assertion(self.outcome.assertion)
             return (self._error_of_outputs() if self.outcome.bad else None) or self._error_of_decisions()
@@ -100,7 +102,7 @@ class Investigation:
         call, paths = self._call, tuple(check.path for check in self.outcome.bad)
         if self._is_certain:
             self._take_back(paths)
-        elif any(check in call.followed for check in self.outcome.bad):
+        elif any(check in call.followed for check in self.outcome.bad) and not self._settings.triage:
             self._save(paths)  # Other infinities are likely intended, and a healthy run should write nothing.
         try:
             failure = self._failure
@@ -157,8 +159,9 @@ class Investigation:
 
     def _take_back(self, paths: tuple[str, ...]) -> None:
         """The call has surely failed, so its changes are undone and its inputs saved."""
-        self._call.undo()
-        self._save(paths)
+        if self._settings.triage is None:
+            self._call.undo()
+            self._save(paths)
 
     def _save(self, paths: tuple[str, ...]) -> None:
         if self._saved is None and self._settings.dump is not None:
@@ -209,8 +212,12 @@ class Investigation:
         plan, if_sure = self._call.plan, fails if self._recurs else None
         why.add_reasons(report, plan, self._trials, if_sure, self._recorder, self._loop)
 
-    def _error_with_reasons(self, report: Report, fails: examples.Fails) -> NonFiniteError:
+    def _error_with_reasons(self, report: Report, fails: examples.Fails) -> NonFiniteError | None:
         call, trials = self._call, self._trials
+        if triage := self._settings.triage:
+            if not triage.is_news(call, self.outcome, report):
+                return None
+            self._save(report.outputs)
         # Each rerun needs room for its results. If the caller is still to get these, they are made again.
         makes_room = self._settings.on_error and not self._settings.lag and not call.flat.objects
         if makes_room and self._recurs and trials and examples.runs_again(trials):

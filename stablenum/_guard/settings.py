@@ -7,14 +7,26 @@ import numbers
 import operator
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from stablenum._dump.folders import dump_folder
+from stablenum._guard.calls import Dispatched, Outcome
+from stablenum._report.report import Report
 from stablenum._step.policy import Policy
+
+
+class Triage(Protocol):
+    """Picks the failures to search and to report, for a guard that only looks on."""
+
+    def wants_search(self, call: Dispatched, outcome: Outcome) -> bool: ...
+
+    def is_news(self, call: Dispatched, outcome: Outcome, report: Report) -> bool: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """The options of `guard`, and `triage`. A guard that has one never undoes a call's changes."""
+
     policy: Policy
     on_error: Callable[..., Any] | None = None
     dump: Any = None
@@ -24,6 +36,7 @@ class Settings:
     keep_inputs: bool = True
     budget: float | None = None
     history: bool = False
+    triage: Triage | None = None
 
     @property
     def can_always_replay(self) -> bool:

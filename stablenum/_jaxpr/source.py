@@ -23,7 +23,8 @@ MODULE_SCOPE = "module:"  # Starts a named scope that holds a whole module path.
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 _REMAT_SCOPES = (_compat.REMAT_SCOPE, _compat.RECOMPUTED_SCOPE)
 _OUR_MACHINERY = tuple(
-    f"stablenum.{name}" for name in ("_jaxpr", "_step", "_guard", "_replay", "_stabilize", "_keras", "keras")
+    f"stablenum.{name}"
+    for name in ("_jaxpr", "_step", "_guard", "_replay", "_stabilize", "_keras", "keras", "_run", "__main__")
 )
 # These only call a layer, a loss or a function of JAX.
 _KERAS_MACHINERY = tuple(

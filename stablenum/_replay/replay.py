@@ -100,9 +100,7 @@ class Replay:
 
     @functools.cached_property
     def has_optimizer(self) -> bool:
-        tracebacks = {id(t): t for node in self.step.nodes if (t := node.eqn.source_info.traceback)}
-        files = {code.co_filename for traceback in tracebacks.values() for code in traceback.raw_frames()[0]}
-        return any(_compat.is_optimizer_module(source.module_of(file) or "") for file in files)
+        return any(map(_compat.is_optimizer_module, self.step.modules))
 
     @functools.cached_property
     def tests_gradients(self) -> bool:

@@ -6,9 +6,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from stablenum._jaxpr.source import Frame  # noqa: F401  `check_json` looks the annotations up here.
 from stablenum._report import origin as origins
 from stablenum._report import render
-from stablenum._report.diagnosis import Fix, in_words
+from stablenum._report.diagnosis import Action, Cause, Fix, in_words  # noqa: F401
 from stablenum._report.history import History
 from stablenum._report.origin import DECIDED, Origin
 from stablenum._report.page import Code, Folded, Heading, Page, Paragraph, Part, Rows, Tone, labelled

@@ -12,7 +12,7 @@ import jax
 
 from stablenum import _compat
 from stablenum._finite import Severity
-from stablenum._jaxpr import decisions, effects
+from stablenum._jaxpr import decisions, effects, source
 from stablenum._jaxpr.dataflow import Place
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._primitives import Kind
@@ -177,6 +177,17 @@ class TracedStep:
         """Whether something inside the step must come out, which its own executable cannot give."""
         shows = self.alarms or self.watched_decisions or self.refs.positions
         return bool(shows or self.holds("check") or effects.recordable(self.body))
+
+    @functools.cached_property
+    def modules(self) -> frozenset[str]:
+        """The modules of installed packages whose code the trace went through."""
+        tracebacks = {id(t): t for node in self.nodes if (t := node.eqn.source_info.traceback)}
+        files = {code.co_filename for traceback in tracebacks.values() for code in traceback.raw_frames()[0]}
+        return frozenset(filter(None, map(source.module_of, files)))
+
+    @functools.cached_property
+    def differentiates(self) -> bool:
+        return any("jvp" in source.transformations(node) for node in self.nodes)
 
     @functools.cached_property
     def has_callback(self) -> bool:
