@@ -99,12 +99,14 @@ class Outcome(NamedTuple):
       bad: the checks that it failed, unless a replay finds that their infinities are intended.
       assertion: the error of a chex assertion that failed.
       decisions: those that met a NaN or an infinity, with the flags of `monitor` that say which.
+      is_plain: whether every magnitude is finite, and there was nothing else to read.
     """
 
     magnitudes: np.ndarray
     bad: Mapping[Check, Severity] = types.MappingProxyType({})
     assertion: Exception | None = None
     decisions: Mapping[Node, int] = types.MappingProxyType({})
+    is_plain: bool = False
 
     @property
     def is_suspect(self) -> bool:

@@ -74,7 +74,7 @@ def read(call: Dispatched) -> Outcome:
         call.undo()
         raise StepRaised(call, error) from None
     if call.monitored is None and math.isfinite(sum(magnitudes.tolist())):
-        return Outcome(magnitudes)
+        return Outcome(magnitudes, is_plain=True)
     with undisturbed():
         return _read_closely(call, magnitudes)
 
@@ -117,6 +117,8 @@ def _output_severities(call: Dispatched, magnitudes: np.ndarray) -> dict[Check, 
 
 def true_magnitudes(call: Dispatched, outcome: Outcome) -> np.ndarray:
     """For a call that has passed, measures again the finite outputs whose squares overflowed."""
+    if outcome.is_plain:
+        return outcome.magnitudes
     magnitudes, outputs = outcome.magnitudes.astype(np.float64), call.returned.outputs
     for i in np.flatnonzero(np.isinf(magnitudes)).tolist() if outputs else ():
         is_finite = call.plan is None or i in call.plan.infinities.examined

@@ -38,7 +38,8 @@ def add_reasons(
     is_of_size = bool(origin and origin.kind in (Cause.OVERFLOW, Cause.UNDERFLOW))
     history = history_with(counts_drift=is_of_size)
     follows_growth = is_of_size and bool(history and history.grew)
-    blame = examples.find(trials, fails, origin, follows_growth) if trials and fails else None
+    is_late = bool(loop and loop.done and loop.trains_on_the_same_data)
+    blame = examples.find(trials, fails, origin, follows_growth) if trials and fails and not is_late else None
     if blame:
         report.examples, report.examples_note = blame.rows, blame.words
     is_data = bool(blame and blame.on == "data")

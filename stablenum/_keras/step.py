@@ -31,7 +31,7 @@ except ModuleNotFoundError as error:
         f"sn.keras needs Keras's JAX backend, and Keras looked for {error.name}: set KERAS_BACKEND=jax."
     ) from error
 
-Callback = keras.callbacks.Callback
+Callback: Any = keras.callbacks.Callback
 State = tuple[list[Any], ...]  # As Keras passes it: trainable, other, optimizer's and metrics' variables.
 Named = dict[str, Any]
 

@@ -330,7 +330,7 @@ class HostReplay(HostOperations):
         """Returns an array of a type that is not weak, with zeros for None."""
         if value is None:
             return self.compute(host_kernels.blank_stack, aval)
-        if isinstance(value, jax.Array) and not value.weak_type:
+        if isinstance(value, jax.Array) and not jax.typeof(value).weak_type:
             return value
         return self.compute(host_kernels.as_array, None, value)
 

@@ -14,11 +14,13 @@ from stablenum._finite import widen
 from stablenum._jaxpr import dataflow, source
 from stablenum._jaxpr.dataflow import Place
 from stablenum._jaxpr.nodes import Node
+from stablenum._jaxpr.phases import is_differentiated
 from stablenum._jaxpr.sites import holds_floats
 from stablenum._primitives import Kind
 from stablenum._replay.replay import Replay
 from stablenum._replay.skipping import Loop, Progress
 from stablenum._report.history import History, Outputs, history_of
+from stablenum._step.roles import is_key
 
 _root_mean_squares = jax.jit(_finite.root_mean_squares)
 
@@ -43,6 +45,14 @@ class LoopLog:
     carry: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
     starts_at_zero: list[bool] = dataclasses.field(default_factory=list)
     stacked: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+    @property
+    def trains_on_the_same_data(self) -> bool:
+        """Whether each iteration takes a gradient and no batch, so that no row explains a late fault."""
+        node = self.loop.node
+        xs = (atom.aval for atom in node.eqn.invars[node.carry.stop :])
+        trains = any("transpose" in source.transformations(inner) for inner in node.bodies[-1].walk())
+        return trains and not is_differentiated(node) and all(x.ndim < 2 or is_key(x) for x in xs)
 
     def note_healthy(self, done: int, now: Progress) -> None:
         sizes = np.asarray(_root_mean_squares(_floats(now.carry)), np.float64)

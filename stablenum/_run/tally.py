@@ -38,14 +38,14 @@ class Tally:
         words += [f"did not guard {_calls(count)} {reason}" for reason, count in self.unguarded.items()]
         if not self.guarded:
             return (
-                f"{', '.join(words)}. Warning: nothing was checked. Only compiled calls are, as of jax.jit."
+                f"{'; '.join(words)}. Warning: nothing was checked. Only compiled calls are, as of jax.jit."
             )
         count = len(self.reported)
         words.append(f"reported {count} failure{'s' * (count > 1)}" if count else "found no failure")
         words += [f"left {_calls(self.unsearched)} with NaN or infinite results unsearched"] * bool(
             self.unsearched
         )
-        return f"{', '.join(words[:-1])} and {words[-1]}."
+        return f"{'; '.join(words)}."
 
 
 def _calls(count: int) -> str:

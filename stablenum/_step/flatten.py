@@ -178,8 +178,7 @@ class Results:
     def collect(self, out: Any, objects: nnx.Objects | None) -> list[Any] | None:
         """Returns the arrays of a call that has run, or None if it gave results of another structure."""
         if objects is not None:
-            variables = objects.variables()
-            out = objects.take_out(out), [variables.get(path) for path in self.changed]
+            out = objects.take_out(out), objects.values_at(self.changed, self.structure is None)
         leaves = jax.tree.leaves(out)
         if len(leaves) != self.layout.treedef.num_leaves:
             return None

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -46,6 +46,7 @@ class Objects:
 
     def __init__(self, roots: dict[int, Any], graph: Any, nodes: dict[int, Any]) -> None:
         self.roots, self.graph, self.nodes = roots, graph, nodes
+        self._at_split: dict[Any, Any] = {}
 
     @classmethod
     def split(cls, roots: dict[int, Any]) -> tuple[Objects, Any]:
@@ -53,7 +54,9 @@ class Objects:
         graphlib = imported().graphlib
         indices = graphlib.RefMap()
         graph, flat = graphlib.flatten(roots, ref_index=indices, graph=True)
-        return cls(roots, graph, {index: node for node, index in indices.items()}), flat.to_nested_state()
+        objects = cls(roots, graph, {index: node for node, index in indices.items()})
+        objects._at_split = dict(zip(flat.paths, flat.leaves, strict=True))
+        return objects, flat.to_nested_state()
 
     @classmethod
     def merge(cls, graph: Any, state: Any) -> Objects:
@@ -87,6 +90,14 @@ class Objects:
     def variables(self) -> dict[Any, Any]:
         """Returns the variables as they are now, by path."""
         return dict(imported().graphlib.flatten(self.roots, graph=True)[1])
+
+    def values_at(self, paths: Sequence[Any], is_same_graph: bool) -> list[Any]:
+        """A variable is changed in place, so if the graph is the same it takes no second walk to find it."""
+        known, live = [self._at_split.get(path) for path in paths], set(map(id, self.nodes.values()))
+        if is_same_graph and live.issuperset(map(id, known)):
+            return known
+        variables = self.variables()
+        return [variables.get(path) for path in paths]
 
     def write(self, changes: Any, structure: Structure | None = None) -> None:
         nnx = imported()

@@ -147,7 +147,7 @@ def _type(aval: Aval) -> tuple[tuple[int, ...], Any]:
     return getattr(aval, "shape", ()), getattr(aval, "dtype", None)
 
 
-def _is_key(aval: Aval) -> bool:
+def is_key(aval: Aval) -> bool:
     shape, dtype = _type(aval)
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or (dtype == np.uint32 and shape[-1:] == (2,))
 
@@ -204,7 +204,7 @@ class _Guess:
         return dict(sorted((j, i) for i, j in updated.items()))
 
     def _may_be_data(self, i: int) -> bool:
-        return bool(self.shapes[i]) and not _is_key(self.avals[i])
+        return bool(self.shapes[i]) and not is_key(self.avals[i])
 
     def _open(self) -> list[int]:
         return [i for i in range(len(self.avals)) if i not in self.found]
@@ -226,7 +226,7 @@ class _Guess:
         return bool(_DATA_NAMES.fullmatch(_argument(self.paths[i])))
 
     def _updated(self, i: int) -> Role | None:
-        if _is_key(self.avals[i]):
+        if is_key(self.avals[i]):
             return Role.FIXED
         versions = [j for j in self._like(i) if self.outs[j].continues >> i & 1]
         is_read = self.flow.read >> i & 1

@@ -73,6 +73,19 @@ def test_a_nan_that_a_mask_drops_does_not_end_it_either():
     assert blamed(run, xs.at[20_000].set(-9)).iteration == (20_000,)
 
 
+def test_a_run_that_carries_a_key_is_not_run_again_to_blame_a_row():
+    def fit(key, data):
+        def update(carry, _):
+            key, draw = jax.random.split(carry[0])
+            slope = jax.grad(lambda v: jnp.sqrt(v) * (data**2).mean() + 1e-3 * v * jax.random.normal(draw))
+            return (key, carry[1] - 0.01 * slope(carry[1])), None
+
+        return lax.scan(update, (key, 1.0), length=300)[0][1]
+
+    report = failure(fit, jax.random.key(0), jnp.ones((8, 2))).report
+    assert report.origin.iteration[0] > 100 and (report.examples_note, report.notes) == ("", ())
+
+
 def test_the_iterations_are_the_history():
     def train(params):
         def update(params, rate):
