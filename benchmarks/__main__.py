@@ -12,13 +12,25 @@ import sys
 
 import jax
 
-from benchmarks import accuracy, auditing, failing, functions, healthy, measuring, memory, spiking, timing
+from benchmarks import (
+    accuracy,
+    auditing,
+    failing,
+    functions,
+    healthy,
+    measuring,
+    memory,
+    spiking,
+    timing,
+    warning,
+)
 
 SECTIONS = {
     section.__name__: section
     for section in (
         healthy.steps,
         healthy.host,
+        warning.warnings_of_spikes,
         spiking.spikes,
         spiking.spike_cost,
         failing.failures,

@@ -15,7 +15,7 @@ import stablenum as sn
 from benchmarks import timing
 from benchmarks.models import INPUTS, Workload
 from benchmarks.timing import Table
-from stablenum._guard import runner
+from stablenum._guard import measure
 from stablenum._replay import clock, search
 from stablenum._replay.replay import Options
 
@@ -49,7 +49,7 @@ def _column(kind: str) -> list[str]:
 
     def healthy(keep_inputs: bool) -> int:
         own, guarded = jax.tree.map(jnp.copy, state), sn.guard(donating, keep_inputs=keep_inputs)
-        return bare + _peak_at(runner.Runner, "is_finite", lambda: guarded(own, (x, *rest)))
+        return bare + _peak_at(measure, "read", lambda: guarded(own, (x, *rest)))
 
     def fail(bad: jax.Array) -> None:
         try:

@@ -21,9 +21,11 @@ WIDTH, LENGTH, BATCH, STEPS = 48, 24, 8, 600
 
 
 class LanguageModel(nn.Module):
+    dtype: type = jnp.float16
+
     @nn.compact
     def __call__(self, tokens):
-        half = {"dtype": jnp.float16}
+        half = {"dtype": self.dtype}
         x = nn.Embed(128, WIDTH, **half)(tokens) + nn.Embed(LENGTH, WIDTH, **half)(jnp.arange(LENGTH))
         attention = nn.MultiHeadDotProductAttention(num_heads=4, name="attention", **half)
         x += attention(nn.LayerNorm(**half)(x), mask=nn.make_causal_mask(tokens))

@@ -27,6 +27,9 @@ RECENT = 8  # Calls. A loss that triples with each is compared with the range th
 # The limit lies this many ranges above the early loss. A loss that has never fallen may not be one that
 # should: a critic's grows a hundredfold while its agent finds the rewards.
 _RANGES, _RANGES_IF_NEVER_FELL = 10, 1000
+# A smaller rise needs the larger factor too. With sparse rewards, a critic's loss fell from 0.06 towards 0, and
+# then went to 54 when the first reward came.
+_LARGE_RISE = 100
 _CALM_CALLS = 32  # Below the limit, to end an episode.
 _MOST_WARNINGS = 3
 _ATTENTION = re.compile(r"query|\bkey\b|qkv|\b(w_?)?[qk](_proj)?\b", re.IGNORECASE)
@@ -65,7 +68,8 @@ class LossWatch:
     def _limit(self, high: float) -> float:
         extent = max(high - self._low, abs(self._early))
         ranges = _RANGES if self._has_fallen else _RANGES_IF_NEVER_FELL
-        return self._early + ranges * extent if extent else float("inf")
+        rise = max(ranges * extent, min(_RANGES_IF_NEVER_FELL * extent, _LARGE_RISE))
+        return self._early + rise if extent else math.inf
 
     def _accept(self, value: float) -> None:
         recent = self._recent
