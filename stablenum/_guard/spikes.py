@@ -27,9 +27,10 @@ RECENT = 8  # Calls. A loss that triples with each is compared with the range th
 # The limit lies this many ranges above the early loss. A loss that has never fallen may not be one that
 # should: a critic's grows a hundredfold while its agent finds the rewards.
 _RANGES, _RANGES_IF_NEVER_FELL = 10, 1000
-# A smaller rise needs the larger factor too. With sparse rewards, a critic's loss fell from 0.06 towards 0, and
-# then went to 54 when the first reward came.
-_LARGE_RISE = 100
+# A loss that has stayed this small may not have met its scale. With sparse rewards, a critic's loss fell from
+# 0.04 towards 0, and then went to 456 as the agent found them.
+_SMALL, _RANGES_IF_SMALL = 0.1, 100_000
+_LEAST_RISE = 100  # For other losses. A batch of one example took a healthy one from 1 to 18.
 _CALM_CALLS = 32  # Below the limit, to end an episode.
 _MOST_WARNINGS = 3
 _ATTENTION = re.compile(r"query|\bkey\b|qkv|\b(w_?)?[qk](_proj)?\b", re.IGNORECASE)
@@ -68,7 +69,7 @@ class LossWatch:
     def _limit(self, high: float) -> float:
         extent = max(high - self._low, abs(self._early))
         ranges = _RANGES if self._has_fallen else _RANGES_IF_NEVER_FELL
-        rise = max(ranges * extent, min(_RANGES_IF_NEVER_FELL * extent, _LARGE_RISE))
+        rise = _RANGES_IF_SMALL * extent if extent < _SMALL else max(ranges * extent, _LEAST_RISE)
         return self._early + rise if extent else math.inf
 
     def _accept(self, value: float) -> None:

@@ -158,9 +158,9 @@ CURVES = {
     "jitter after an exact fit": (np.exp(-T / 30) + 1e-3 * (T % 400 == 399), None),
     "a critic that learns of rewards": (0.01 * (1 + T) ** 0.8 * np.exp(0.3 * NOISE), None),
     "a policy's loss about zero": (0.02 * NOISE * (1 + T / 300), None),
-    "sparse rewards": (np.where(T < 600, 0.06 * 0.99**T, 50 * 0.99 ** abs(T - 600)), None),
+    "sparse rewards": (np.where(T < 600, 0.02 * 0.99**T, 50 * 0.99 ** abs(T - 600)), None),
     "a constant": (0.0 * T, None),
-    "a tiny loss that leaps": (1e-8 * np.where(T == 700, 1e4, np.exp(-T / 500)), 700),
+    "a tiny loss that leaps": (1e-8 * np.where(T == 700, 1e6, np.exp(-T / 500)), 700),
     "a negative loss that leaps": (np.where(T == 700, 1e4, -5 - T / 100), 700),
     "a slow climb": (3 * np.exp(-T / 200) + 1.01 ** np.maximum(T - 1500, 0), 1970),
 }
