@@ -9,7 +9,7 @@ from stablenum._guard.recorder import Recorder
 from stablenum._guard.trials import Trials
 from stablenum._replay.loop_log import LoopLog
 from stablenum._report import hints
-from stablenum._report.diagnosis import Cause
+from stablenum._report.diagnosis import Action, Cause
 from stablenum._report.history import History
 from stablenum._report.origin import Origin, with_fixes
 from stablenum._report.report import Report
@@ -46,6 +46,9 @@ def add_reasons(
     report.history = history = history_with(counts_drift=False) if is_data and is_of_size else history
     bad = set(report.outputs)
     report.names = {path: name for path, name in plan.outputs.names.items() if path in bad} if plan else {}
+    if origin and plan and any(loss.path in bad for loss in plan.losses):  # It repairs only derivatives.
+        origin = with_fixes(origin, tuple(fix for fix in origin.fixes if fix.action is not Action.STABILIZE))
+        report.origins = (origin, *report.origins[1:])
     if history and history.grew and origin and plan and not is_data and origin.phase != "input":
         report.origins = (_as_symptom(origin, plan), *report.origins[1:])
 

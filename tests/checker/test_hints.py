@@ -449,6 +449,7 @@ def test_stabilize_is_offered_for_a_forward_fault_only_under_a_gradient_and_with
         return jnp.where(x > 0, x * jnp.log(x), 0).sum()
 
     assert "stabilize" not in origin_of(jnp.log, ZERO).hint
+    assert "stabilize" not in origin_of(jax.value_and_grad(lambda x: jnp.log(x).sum()), ZERO).hint
     origins = sn.diagnose(jax.grad(loss), ZERO).origins
     assert "If the loss is finite" in next(origin for origin in origins if origin.phase == "forward").hint
 
