@@ -1,6 +1,7 @@
 """Finds the operations that a loss scale multiplies.
 
-Not every backward one is: the slope of `sqrt` is needed only by the derivative, and is the same at any scale.
+Not every backward one is: the factor `0.5 / sqrt(x)` is needed only by the derivative, and is the same at any
+scale.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ class _Cotangents(Flow[str]):
             return None
         if _COTANGENT in given or not _is_in_backward_rule(node):
             return _COTANGENT
-        # A `custom_vjp` rule computes its slopes among its cotangents, and may be the first to get one.
+        # A `custom_vjp` rule computes local derivatives too, and may be the first to get a cotangent.
         return _COTANGENT if _ONE in given and (node.name == "mul" or node.op.kind is Kind.MOVE) else None
 
 

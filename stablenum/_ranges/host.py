@@ -50,7 +50,7 @@ def _stack(_: None, rows: list[jax.Array]) -> jax.Array:
     return jnp.stack(rows)
 
 
-class Survey(Evaluator):
+class MeasuredRun(Evaluator):
     """One run of a step.
 
     Attributes:
@@ -63,14 +63,6 @@ class Survey(Evaluator):
         self._indices: list[int] = []
         self._trips: collections.Counter[Node] = collections.Counter()
         self.totals: dict[tuple[Node, np.dtype], Total] = {}
-
-    def go(self, arrays: Sequence[Any]) -> None:
-        body = self._replay.body
-        atoms = (atom for node in body.walk() for atom in (*node.eqn.invars, *node.eqn.outvars))
-        if all(isinstance(atom.aval, jax.core.ShapedArray) for atom in atoms):
-            self.run(body, arrays)
-        else:  # A `jax.Ref` cannot pass from one executable to the next.
-            self._compiled(body, list(arrays))
 
     def _note(self, node: Node, each: Probe, found: Tally) -> None:
         if not found.counts.any():  # It is in a compiled branch that was not taken.
@@ -106,14 +98,14 @@ class Survey(Evaluator):
 
     # Loops, branches and shards.
 
-    def _compiled(self, code: Node | Body, boxes: list[Any], done: int = 0) -> list[Any]:
+    def _compiled(self, node: Node, boxes: list[Any], done: int = 0) -> list[Any]:
         """Runs what the host cannot, or only slowly. A `while` has `done` iterations behind it."""
-        part = Part(code, self._probes)
+        part = Part(node, self._probes)
         outs, tallies = self._meter.kernels.get_loop(compiled.run, part, self._meter.region)(boxes)
         tallies = jax.tree.map(lambda x: np.array(x.array), tallies, is_leaf=lambda x: isinstance(x, ForHost))
-        for (node, each), found in zip(part.results(), tallies, strict=True):
+        for (inner, each), found in zip(part.results(), tallies, strict=True):
             found.iteration[:1] += done
-            self._note(node, each, found)
+            self._note(inner, each, found)
         return outs
 
     def _once(self, body: Body, boxes: list[Any], index: int) -> list[Any]:

@@ -5,7 +5,7 @@ Left in, they would make every attention layer look too wide for any dtype.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -34,6 +34,8 @@ class Mask(NamedTuple):
     @property
     def floor(self) -> float:
         """The magnitude from which an element counts as this mask, which a temperature may have divided."""
+        # Attention divides by at most the root of a head's size, which is far below 256. Half of float16's
+        # limit is all that its mask can lose before real values reach it.
         return abs(self.value) / (256 if abs(self.value) >= LEAST_MASK else 2)
 
 
@@ -46,17 +48,17 @@ def mask_of(value: float, dtype: np.dtype, is_placed: bool) -> Mask | None:
 
 
 class Masks(Flow[Mask]):
-    """`of_array` tells whether a whole array is a mask, which only the device can."""
+    """`of_arrays` has the mask that each array among the inputs is, by its id."""
 
-    def __init__(self, of_array: Callable[[Any], Mask | None]) -> None:
+    def __init__(self, of_arrays: Mapping[int, Mask | None]) -> None:
         super().__init__()
-        self._of_array = of_array
+        self._of_arrays = of_arrays
 
     def constant(self, value: Any, aval: Any) -> Mask | None:
         if not holds_floats(aval) or not jnp.issubdtype(aval.dtype, jnp.floating):
             return None
         if aval.ndim:
-            return self._of_array(value) if aval.size else None
+            return self._of_arrays.get(id(value))
         return mask_of(float(value), aval.dtype, is_placed=False)
 
     def primitive(self, node: Node, given: list[Mask | None]) -> Mask | None:

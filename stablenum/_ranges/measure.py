@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,12 +11,12 @@ import numpy as np
 
 from stablenum._guard.guard import Guard
 from stablenum._jaxpr import phases, source
-from stablenum._jaxpr.nodes import Body, Node
+from stablenum._jaxpr.nodes import Node
 from stablenum._jaxpr.sites import holds_floats
-from stablenum._ranges import cotangents, notes, tally
-from stablenum._ranges.host import Survey, Total
+from stablenum._ranges import cotangents, inputs, notes, tally
+from stablenum._ranges.host import MeasuredRun, Total
 from stablenum._ranges.limits import limits_of
-from stablenum._ranges.masks import Mask, Masks, mask_of
+from stablenum._ranges.masks import Masks
 from stablenum._ranges.meter import Meter
 from stablenum._ranges.probe import Probe
 from stablenum._ranges.results import Ranges
@@ -34,7 +34,7 @@ def ranges(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ranges:
 
     Run it in float32 or bfloat16 to learn whether the step would survive float16 or float8, which layers
     must stay wide, and which loss scale it needs. It donates no argument and changes no NNX object. Each
-    array is summed up on the devices that hold it. Side effects of `fn` happen once.
+    array is measured on the devices that hold it. Side effects of `fn` happen once.
 
     Args:
       fn: a step, jitted or not, as `diagnose` takes it.
@@ -61,23 +61,26 @@ def ranges(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ranges:
     with undisturbed():
         replay, arrays = Replay(step), step.placement.put(arrays)
         meter = Meter(step.placement.compiler_options, arrays)
-        masks = _find_masks(replay.body, arrays, meter)
+        given = inputs.find(replay.body, arrays, step.input_paths, meter)
+        masks = Masks({id(each.value): each.mask for each in given})
+        masks.run(replay.body, [masks.constant(x, jax.typeof(x)) if np.ndim(x) else None for x in arrays])
         probes = {node: found for node in masks.results if (found := _probes(replay, masks, node))}
-        survey = Survey(replay, probes, meter)
-        survey.go(arrays)
-    rows = dict(_rows(replay, masks, survey.totals))
-    return Ranges(tuple(rows.values()), tuple(notes.about(replay, probes, survey.totals, rows)))
+        run = MeasuredRun(replay, probes, meter)
+        run.run(replay.body, arrays)
+    rows = dict(_rows(replay, masks, run.totals))
+    remarks = tuple(notes.about(replay, probes, run.totals, rows))
+    return Ranges(tuple(rows.values()), remarks, tuple(inputs.rows(given, rows)))
 
 
-def _trace(fn: Callable[..., Any], inputs: Inputs) -> tuple[TracedStep, list[Any]]:
+def _trace(fn: Callable[..., Any], given: Inputs) -> tuple[TracedStep, list[Any]]:
     step = Step(fn, Policy())
     inside = TypeError(
         "`ranges` reads its results on the host, so it cannot run inside jax.jit, grad, vmap or scan. "
         "Put it outermost, as in sn.ranges(jax.jit(step), *args)."
     )
-    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(inputs)):
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given)):
         raise inside
-    call = step.flatten(step.bind(*inputs))
+    call = step.flatten(step.bind(*given))
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in call.arrays):
         raise TypeError("`ranges` measures values, and a ShapeDtypeStruct has none. Pass real arrays.")
     try:
@@ -92,25 +95,6 @@ def _trace(fn: Callable[..., Any], inputs: Inputs) -> tuple[TracedStep, list[Any
     if any(isinstance(x, jax.core.Tracer) for x in traced.body.consts):
         raise inside
     return traced, traced.with_ref_values(call).arrays
-
-
-def _find_masks(body: Body, arrays: Sequence[Any], meter: Meter) -> Masks:
-    def of_array(x: Any) -> Mask | None:
-        """An array of nothing but zeros and one huge size is a mask to be added."""
-        found = meter.tally(x)
-        if not found.counts[tally.ZERO] or np.count_nonzero(found.counts[tally.FIRST_EXPONENT :]) != 1:
-            return None
-        mask = mask_of(-tally.as_float(found.largest), x.dtype, is_placed=True)
-        return mask if mask and meter.read(_has_no_positive, None, x) else None
-
-    masks = Masks(of_array)
-    pairs = zip(arrays, body.invars, strict=True)
-    masks.run(body, [masks.constant(x, var.aval) if var.aval.shape else None for x, var in pairs])
-    return masks
-
-
-def _has_no_positive(_: None, x: jax.Array) -> jax.Array:
-    return (x <= 0).all()
 
 
 def _probes(replay: Replay, masks: Masks, node: Node) -> list[Probe]:
@@ -141,7 +125,6 @@ def _rows(
     for (node, dtype), total in sorted(totals.items(), key=lambda item: order[item[0][0]]):
         frames, mask = source.stack(node), masks.results[node]
         depth = source.user_depth(frames)
-        counts, lowest = total.counts[tally.FIRST_EXPONENT :], tally.lowest_exponent(dtype)
         holds_number_mask = mask and not mask.is_limit and total.largest >= mask.floor
         row = Range(
             file=None if depth is None else frames[depth].file,
@@ -156,7 +139,7 @@ def _rows(
             mask=total.largest if holds_number_mask else 0.0,
             overflowed=bool(total.counts[tally.OVERFLOWED]) or total.peak > limits_of(dtype).last_to_fit,
             vanished=int(total.counts[tally.VANISHED]),
-            histogram={lowest + int(i): int(counts[i]) for i in np.flatnonzero(counts)},
+            histogram=tally.histogram(total.counts, dtype),
             scales_with_loss=node in scaled,
             after_gradient=order[node] > first_scaled and not phases.is_differentiated(node),
         )

@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stablenum._finite import widen
 from stablenum._jaxpr.nodes import Node
 from stablenum._jaxpr.sites import holds_floats
 from stablenum._mesh import manual_axes
@@ -35,9 +34,13 @@ def _flat(_: None, x: jax.Array) -> jax.Array:
     return jnp.ravel(x)
 
 
-def _padded(size: int, x: jax.Array) -> jax.Array:
-    x = jnp.ravel(widen(x))
-    return jnp.concatenate([x, jnp.zeros(size - x.size, x.dtype)])
+def _padded(x: Any, size: int) -> np.ndarray:
+    """Pads a small array on the host. On the device, each shape would cost a compilation."""
+    dtype = jax.typeof(x).dtype
+    values = np.asarray(x, dtype).ravel()
+    padded = np.zeros(size, dtype if dtype.itemsize >= 4 else np.float32)
+    padded[: values.size] = values
+    return padded
 
 
 def _plain_tally(_: None, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -86,7 +89,7 @@ class Meter:
         size, padding = np.size(x.stacked if isinstance(x, Shards) else x), 0
         if is_whole and size <= _PADDED_SIZES[-1]:
             padding = next(padded for padded in _PADDED_SIZES if size <= padded) - size
-            x = self.compute(_padded, size + padding, x, small=True)
+            x = _padded(x, size + padding)
         elif _flattens_in_place(x):
             x = self.compute(_flat, None, x, small=True)
         largest, counts = self.read(_plain_tally, None, x, small=size <= _SMALL_TALLY)
@@ -96,7 +99,7 @@ class Meter:
         return Tally(largest, largest, np.zeros(0, np.int32), counts)
 
     def measure(self, each: Probe, operands: list[Any], out: Any) -> Tally:
-        """Most results say all by themselves, and need no kernel that reads the operands too."""
+        """The operands are read too only if the result may have overflowed, underflowed or met a mask."""
         found, op = self.tally(out), each.op
         has_left_the_range = (op.grows or op.log2_size) and (
             found.counts[tally.INFINITE]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -32,11 +33,11 @@ def is_unfinished_sum(aval: Any) -> bool:
 def about(
     replay: Replay, probes: Probes, totals: Mapping[Key, Total], rows: Mapping[Key, Range]
 ) -> Iterator[str]:
-    yield from _spoilt(totals, rows)
+    yield from _nonfinite_values(totals, rows)
     yield from _constants(rows)
     ran = {node for node, _ in rows}
     if idle := [node for node in probes if node not in ran and not source.is_in_safe_function(node)]:
-        yield f"No row stands for the {count(len(idle), 'operation')} in branches or loops that did not run."
+        yield f"Not measured: {count(len(idle), 'operation')} in branches or loops that did not run."
     hidden = {node.name for node in ran if node.op.kind is Kind.OPAQUE and _reads_floats(node)}
     if hidden:
         yield f"Only the results of {', '.join(sorted(hidden))} are measured, and nothing inside."
@@ -50,8 +51,8 @@ def _reads_floats(node: Node) -> bool:
     return any(holds_floats(atom.aval) for atom in node.eqn.invars)
 
 
-def _spoilt(totals: Mapping[Key, Total], rows: Mapping[Key, Range]) -> Iterator[str]:
-    """What has left the range is missing from all that follows."""
+def _nonfinite_values(totals: Mapping[Key, Total], rows: Mapping[Key, Range]) -> Iterator[str]:
+    """A value that has overflowed or become NaN is not counted in any later row."""
     overflowed = next((row for row in rows.values() if row.overflowed), None)
     with_nan = next((row for key, row in rows.items() if totals[key].counts[tally.NAN]), None)
     if overflowed:
@@ -61,7 +62,7 @@ def _spoilt(totals: Mapping[Key, Total], rows: Mapping[Key, Range]) -> Iterator[
         )
     elif with_nan:
         yield (
-            f"This run holds NaN, first in {locate(with_nan)}, and only finite elements count. "
+            f"This run produced NaN, first in {locate(with_nan)}, and only finite elements count. "
             "sn.diagnose tells whether it does harm."
         )
     scaled = (row for row in rows.values() if row.scales_with_loss)
@@ -73,15 +74,23 @@ def _spoilt(totals: Mapping[Key, Total], rows: Mapping[Key, Range]) -> Iterator[
 
 
 def _constants(rows: Mapping[Key, Range]) -> Iterator[str]:
-    """An epsilon is no operation, and so has no row, but it is often the first thing that float16 loses."""
+    """A number in the code has no row, but an epsilon is often the first thing that float16 loses."""
     limits = limits_of(USUAL)
-    found: dict[str, None] = {}
+    found: dict[str, dict[str, None]] = {"0": {}, "infinite": {}}
     for (node, _), row in rows.items():
         is_written = row.phase == "forward" and not row.after_gradient and node.op.kind is Kind.ELEMENTWISE
         for atom in node.eqn.invars if is_written or node.op.extremum else ():
             if isinstance(atom, core.Literal) and holds_floats(atom.aval) and not np.ndim(atom.val):
                 size = abs(complex(atom.val))
-                if 0 < size <= 2.0**limits.zero_exponent and not source.is_in_safe_function(node):
-                    found[f"{render.number(size)} at {render.place(row.file, row.line)}"] = None
-    if found:
-        yield f"These constants would be 0 in {USUAL}: {some(list(found))}."
+                is_lost = 0 < size <= 2.0**limits.zero_exponent
+                # A huge term shows in the sum's own row, and `jnp.mean` divides by its count in float32.
+                is_factor = node.name in ("mul", "div") and row.largest <= limits.last_to_fit
+                is_huge = is_factor and limits.last_to_fit < size < math.inf
+                if is_huge and source.is_inside_jax_function(node):
+                    continue
+                if (is_lost or is_huge) and not source.is_in_safe_function(node):
+                    place = f"{render.number(size)} at {render.place(row.file, row.line)}"
+                    found["0" if is_lost else "infinite"][place] = None
+    for outcome, places in found.items():
+        if places:
+            yield f"These constants would be {outcome} in {USUAL}: {some(list(places))}."

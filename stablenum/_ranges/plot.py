@@ -8,7 +8,7 @@ from typing import Any
 
 from stablenum._ranges.limits import Limits
 from stablenum._ranges.rows import Range, is_too_large, low_exponent, size
-from stablenum._ranges.summary import decides, layer_of
+from stablenum._ranges.summary import layer_of, would_change
 from stablenum._report import render
 
 _LEFT_OUT = "after the gradient, or kept wide"
@@ -30,9 +30,9 @@ def draw(rows: Sequence[Range], limits: Limits) -> Any:
     tops = {i: math.log2(size(row)) for i, row in shown.items()}
     bottoms = {i: min(low_exponent(row), tops[i]) for i, row in shown.items()}
     width = min(4, max(0.6, 350 / max(len(rows), 1)))
-    is_deciding = decides(rows)
+    changes = would_change(rows)
     for part, colour in _COLOURS.items():
-        own = [i for i, row in shown.items() if (row.phase if is_deciding(row) else _LEFT_OUT) == part]
+        own = [i for i, row in shown.items() if (row.phase if changes(row) else _LEFT_OUT) == part]
         if own:
             top = [tops[i] for i in own]
             axes.vlines(own, [bottoms[i] for i in own], top, color=colour, linewidth=width, alpha=0.45)
@@ -45,9 +45,9 @@ def draw(rows: Sequence[Range], limits: Limits) -> Any:
     axes.axhspan(ceiling, high, color=_OUTSIDE, alpha=0.12, linewidth=0, label=f"outside {limits.name}")
     if floor == limits.zero_exponent:
         axes.axhspan(low, floor, color=_OUTSIDE, alpha=0.12, linewidth=0)
-    if deciding := [i for i, row in shown.items() if is_deciding(row)]:
-        too_large = (i for i in deciding if is_too_large(rows[i], limits))
-        _point_at(axes, rows, next(too_large, max(deciding, key=tops.__getitem__)), high)
+    if changing := [i for i, row in shown.items() if changes(row)]:
+        too_large = (i for i in changing if is_too_large(rows[i], limits))
+        _point_at(axes, rows, next(too_large, max(changing, key=tops.__getitem__)), high)
 
     axes.set(xlabel="operation, in program order", ylabel="magnitude", ylim=(low, high))
     axes.set_title("From the smallest 1% of each result's nonzero elements to its largest", loc="left")

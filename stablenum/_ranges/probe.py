@@ -68,8 +68,8 @@ def measure(probe: Probe, operands: Sequence[jax.Array], out: jax.Array) -> Tall
     places = jnp.arange(len(found.counts))
     counts = jnp.where(places == tally.OVERFLOWED, jnp.sum(overflowed, dtype=jnp.float32), found.counts)
     return found._replace(
-        largest=tally.largest_below(tally.magnitude_bits(out), math.inf),
-        peak=tally.largest_below(tally.magnitude_bits(true), probe.floor),
+        largest=tally.largest_below(tally.magnitudes(out), math.inf),
+        peak=tally.largest_below(tally.magnitudes(true), probe.floor),
         counts=jnp.where(places == tally.VANISHED, jnp.sum(vanished, dtype=jnp.float32), counts),
     )
 

@@ -21,16 +21,19 @@ class Ranges:
     Attributes:
       rows: one for each float operation that ran, in program order.
       notes: what the run could not tell, and why.
+      inputs: a row for each float argument, and for each array that the step closes over.
     """
 
     __module__ = "stablenum"
 
     rows: tuple[Range, ...]
     notes: tuple[str, ...] = ()
+    inputs: tuple[Range, ...] = ()
 
     def overflows(self, dtype: DTypeLike | None = None) -> tuple[Range, ...]:
         """Returns the rows that would not fit `dtype`, or with None those that did overflow their own.
 
+        The rows of operations come first, then those of `inputs`.
         A written infinity is no overflow, and nor is a mask of `finfo.min`, which changes with the dtype.
         A mask of -1e9 is one, in float16.
 
@@ -43,7 +46,11 @@ class Ranges:
         if dtype is None:
             return tuple(row for row in self.rows if row.overflowed)
         limits = limits_of(dtype)
-        return tuple(row for row in self.rows if is_too_large(row, limits) or row.mask > limits.last_to_fit)
+        return tuple(
+            row
+            for row in self.rows + self.inputs
+            if is_too_large(row, limits) or row.mask > limits.last_to_fit
+        )
 
     def underflows(self, dtype: DTypeLike | None = None) -> tuple[Range, ...]:
         """Returns the rows of which over 1% of the nonzero elements would become zero in `dtype`.
@@ -57,15 +64,17 @@ class Ranges:
           ['mul']
         """
         limits = None if dtype is None else limits_of(dtype)
-        return tuple(row for row in self.rows if is_too_small(row, limits or limits_of(row.dtype)))
+        return tuple(
+            row for row in self.rows + self.inputs if is_too_small(row, limits or limits_of(row.dtype))
+        )
 
     def loss_scales(self, dtype: DTypeLike) -> tuple[float, float]:
         """Returns the lowest power of two at which no backward row underflows `dtype`, and the highest at
         which none overflows it.
 
         If the first is the greater, no scale does both. Only the rows that a loss scale multiplies count,
-        so neither slopes nor the optimizer's do. If the step scales its loss already, these are further
-        factors.
+        so neither local derivatives nor the optimizer's rows do. If the step scales its loss already, these
+        are further factors.
 
         Raises:
           ValueError: if the step has no backward pass, or all of that is zero.
@@ -95,17 +104,22 @@ class Ranges:
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the rows and the notes as strict JSON data. A histogram is a list of [exponent, count]."""
-        rows = [
-            vars(row)
-            | {"iteration": list(row.iteration), "histogram": list(map(list, row.histogram.items()))}
-            for row in self.rows
-        ]
-        return {"format_version": FORMAT_VERSION, "rows": rows, "notes": list(self.notes)}
+
+        def entry(row: Range) -> dict[str, Any]:
+            pairs = list(map(list, row.histogram.items()))
+            return vars(row) | {"iteration": list(row.iteration), "histogram": pairs}
+
+        return {
+            "format_version": FORMAT_VERSION,
+            "rows": list(map(entry, self.rows)),
+            "inputs": list(map(entry, self.inputs)),
+            "notes": list(self.notes),
+        }
 
     def __str__(self) -> str:
-        return summary.text(self.rows, self.notes)
+        return summary.text(self.rows, self.inputs, self.notes)
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return summary.html(self.rows, self.notes)
+        return summary.html(self.rows, self.inputs, self.notes)

@@ -7,19 +7,20 @@ import math
 
 from stablenum._ranges.limits import Limits, limits_of
 
+# Any large array of random values has a few near zero, so that a single lost element would flag every row.
 MOST_LOST_PERCENT = 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Range:
-    """The sizes of one operation's results, over all its iterations and shards.
+    """The sizes of one operation's results, over all its iterations and shards, or those of one input.
 
     Attributes:
       file: the file of the innermost frame outside JAX and other installed packages.
       line: that frame's line.
-      scope: the path of modules and named scopes around the operation.
-      phase: "forward", or "backward" for an operation that only a derivative needs.
-      primitive: the JAX primitive.
+      scope: the path of modules and named scopes around the operation. For an argument, its path.
+      phase: "forward", "backward" for an operation that only a derivative needs, or "input".
+      primitive: the JAX primitive. For an input it is "argument", or "constant" if the step closes over it.
       dtype: the name of the result's dtype.
       largest: the greatest finite magnitude. A complex number counts as its two parts.
       iteration: where that was: the index in each enclosing loop, outermost first.
@@ -28,7 +29,7 @@ class Range:
       overflowed: whether finite operands gave a result too large for `dtype`.
       vanished: how many elements underflowed to zero from a size that is not known.
       histogram: for each exponent e, how many elements have `2**(e - 1) < abs(x) <= 2**e`.
-      scales_with_loss: whether a loss scale multiplies it. A slope is backward, and yet does not scale.
+      scales_with_loss: whether a loss scale multiplies it. A local derivative is backward, but is not.
       after_gradient: whether it follows a backward pass and is not differentiated, as an optimizer's are.
     """
 
@@ -52,7 +53,7 @@ class Range:
 
 
 def size(row: Range) -> float:
-    """Returns the magnitude that a dtype must hold. Of some overflows it is known only that they were."""
+    """Returns the magnitude that a dtype must hold. The true size of some overflows is not known."""
     beyond = math.nextafter(limits_of(row.dtype).last_to_fit, math.inf) if row.overflowed else 0.0
     return max(row.peak, beyond)
 

@@ -45,7 +45,7 @@ def locate(row: Range) -> str:
     return f"{backward}{row.primitive}{scope} at {render.place(row.file, row.line)}{iteration}"
 
 
-def decides(rows: Sequence[Range]) -> Callable[[Range], bool]:
+def would_change(rows: Sequence[Range]) -> Callable[[Range], bool]:
     """Returns a test for the rows that a change of the model's dtype would touch.
 
     Those are not the optimizer's, nor those that a model in mixed precision keeps wide already.
@@ -76,11 +76,14 @@ def _scales(rows: Sequence[Range], limits: Limits) -> str:
     return f"2**{low:.0f} to 2**{high}" if low <= high else f"at most 2**{high}, where some underflow"
 
 
-def _dtype_table(rows: Sequence[Range], model: Sequence[Range]) -> Table:
+def _dtype_table(rows: Sequence[Range], model: Sequence[Range], inputs: Sequence[Range]) -> Table:
+    def cell(test: Callable[[Range, Limits], bool], limits: Limits) -> str:
+        counts = {"layer": len(_failing(model, test, limits)), "input": len(_failing(inputs, test, limits))}
+        return ", ".join(count(number, noun) for noun, number in counts.items() if number) or "none"
+
     table = [["dtype", "limit", "overflow", "underflow", "loss scale"]]
     for limits in map(limits_of, _DTYPES):
-        counts = (len(_failing(model, test, limits)) for test in (is_too_large, is_too_small))
-        cells = [count(number, "layer") if number else "none" for number in counts]
+        cells = [cell(test, limits) for test in (is_too_large, is_too_small)]
         table.append([limits.name, _limit(limits), *cells, _scales(rows, limits)])
     return table
 
@@ -117,11 +120,11 @@ def some(names: Sequence[str]) -> str:
 
 
 def _remarks(rows: Sequence[Range], limits: Limits) -> Iterator[tuple[str, str]]:
-    is_deciding, name = decides(rows), limits.name
-    model = list(filter(is_deciding, rows))
+    changes, name = would_change(rows), limits.name
+    model = list(filter(changes, rows))
     if first := next((row for row in model if is_too_large(row, limits)), None):
         yield "First", f"{locate(first)} reaches {render.number(size(first))}."
-    if wide := [row for row in rows if not (row.after_gradient or is_deciding(row))]:
+    if wide := [row for row in rows if not (row.after_gradient or changes(row))]:
         needed = _failing(sorted(wide, key=size, reverse=True), is_too_large, limits)
         advice = f" Keep them so in {some(needed)}, where {name} would overflow." if needed else ""
         yield "Wide", f"Left out above: {count(len(wide), 'operation')} in {wide[0].dtype}.{advice}"
@@ -129,7 +132,7 @@ def _remarks(rows: Sequence[Range], limits: Limits) -> Iterator[tuple[str, str]]
     if small:
         small.sort(key=lambda row: -share_lost(row, limits))
         names = some(_failing(small, is_too_small, limits))
-        yield "Small", f"No loss scale helps what underflows {name} in {names}."
+        yield "Small", f"Values in {names} underflow {name}, and a loss scale does not multiply them."
     if masked := [row for row in rows if row.mask > limits.last_to_fit]:
         where = f"{render.number(masked[0].mask)} at {render.place(masked[0].file, masked[0].line)}"
         advice = "Take it from jnp.finfo(dtype)."
@@ -146,18 +149,31 @@ def _remarks(rows: Sequence[Range], limits: Limits) -> Iterator[tuple[str, str]]
         )
 
 
-def _summarize(rows: Sequence[Range], notes: Sequence[str]) -> _Summary:
-    model, limits = list(filter(decides(rows), rows)), limits_of(USUAL)
-    remarks = [*_remarks(rows, limits), *(("Note", note) for note in notes)]
+def _input_remarks(inputs: Sequence[Range], limits: Limits) -> Iterator[tuple[str, str]]:
+    for test, outcome in ((is_too_large, "overflow"), (is_too_small, "underflow")):
+        failing = (row for row in inputs if test(row, limits))
+        if names := [row.scope or f"an array read at {layer_of(row)}" for row in failing]:
+            yield "Input", f"{some(names)} would {outcome} {limits.name}. Rescale before the cast."
+
+
+def _summarize(rows: Sequence[Range], inputs: Sequence[Range], notes: Sequence[str]) -> _Summary:
+    model, limits = list(filter(would_change(rows), rows)), limits_of(USUAL)
+    inputs = list(filter(would_change(rows), inputs))
+    remarks = [*_remarks(rows, limits), *_input_remarks(inputs, limits), *(("Note", note) for note in notes)]
     if not rows:
         return _Summary("no float operation ran", True, [], [], remarks)
     wide, layers = len(_failing(model, is_too_large, limits)), count(len(_by_layer(model)), "layer")
-    has_mask = any(row.mask > limits.last_to_fit for row in rows)
-    verdict = f"{wide:,} of {layers}" if wide else "only a constant" if has_mask else f"none of {layers}"
+    if wide:
+        too_large = f"{wide:,} of {layers}"
+    elif _failing(inputs, is_too_large, limits):
+        too_large = "only an input"
+    else:
+        too_large = "only a constant" if any(row.mask > limits.last_to_fit for row in rows) else ""
+    verdict = too_large or f"none of {layers}"
     backward = sum(row.phase == "backward" for row in rows)
     headline = f"{verdict} would overflow {USUAL} ({count(len(rows), 'operation')}, {backward:,} backward)"
     return _Summary(
-        headline, not (wide or has_mask), _dtype_table(rows, model), _layer_table(model, limits), remarks
+        headline, not too_large, _dtype_table(rows, model, inputs), _layer_table(model, limits), remarks
     )
 
 
@@ -167,8 +183,8 @@ def _columns(table: Table) -> list[str]:
     return [("  " + "  ".join(map(str.ljust, line, widths))).rstrip() for line in cells]
 
 
-def text(rows: Sequence[Range], notes: Sequence[str]) -> str:
-    summary = _summarize(rows, notes)
+def text(rows: Sequence[Range], inputs: Sequence[Range], notes: Sequence[str]) -> str:
+    summary = _summarize(rows, inputs, notes)
     layers, rest = _columns(summary.layers[: _MOST_LAYERS + 1]), len(summary.layers) - _MOST_LAYERS - 1
     remarks = [
         line
@@ -200,9 +216,9 @@ def _html_table(table: Table) -> str:
     return f'<table style="{_TABLE}">{"".join(f"<tr>{each}</tr>" for each in lines)}</table>'
 
 
-def html(rows: Sequence[Range], notes: Sequence[str]) -> str:
+def html(rows: Sequence[Range], inputs: Sequence[Range], notes: Sequence[str]) -> str:
     """Colours are inherited or translucent, so that it suits light and dark notebooks."""
-    summary = _summarize(rows, notes)
+    summary = _summarize(rows, inputs, notes)
     parts = [f"<strong>{render.escape(summary.headline)}</strong>", _html_table(summary.dtypes)]
     parts.append(_html_table(summary.layers[: _MOST_LAYERS + 1]))
     if rest := summary.layers[_MOST_LAYERS + 1 :]:

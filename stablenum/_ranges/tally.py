@@ -1,6 +1,7 @@
-"""Sums up an array on its devices, in a few hundred numbers that answer for every dtype and loss scale.
+"""Summarizes an array on its devices, in a few hundred numbers that answer for every dtype and loss scale.
 
-It reads bits, since arithmetic on a CPU or a TPU takes a subnormal number for zero.
+It reads bits, since arithmetic on a CPU or a TPU takes a subnormal number for zero. A TPU refuses a bitcast
+of float64, so that dtype is measured by arithmetic, and its subnormals may count as zeros.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ class Tally(NamedTuple):
     """What is known of the elements of one operation's results.
 
     Attributes:
-      largest: the bits of the largest finite magnitude.
+      largest: the largest finite magnitude, as `magnitudes` gives it.
       peak: the same without masks, and with the true size of what overflowed.
       iteration: where `largest` was, in each loop that is compiled along with the operation.
       counts: how many elements there are of each kind, and with `2**(e - 1) < abs(x) <= 2**e` for each e.
@@ -65,10 +66,6 @@ def wide_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float64 if jnp.finfo(dtype).bits == 64 else np.float32)
 
 
-def _unsigned(dtype: np.dtype) -> np.dtype:
-    return np.dtype(f"uint{8 * dtype.itemsize}")
-
-
 def lowest_exponent(dtype: np.dtype) -> int:
     info = jnp.finfo(wide_dtype(dtype))
     return info.minexp - info.nmant
@@ -79,42 +76,67 @@ def _length(dtype: np.dtype) -> int:
 
 
 def blank(dtype: np.dtype, loops: int) -> Tally:
-    zero = jnp.zeros((), _unsigned(wide_dtype(dtype)))
+    zero = jnp.zeros((), np.float64 if wide_dtype(dtype) == np.float64 else np.uint32)
     return Tally(zero, zero, jnp.zeros(loops, jnp.int32), jnp.zeros(_length(dtype), jnp.float32))
 
 
-def as_float(bits: np.ndarray) -> float:
-    return float(bits.view(f"float{8 * bits.itemsize}"))
+def as_float(magnitude: np.ndarray) -> float:
+    return float(magnitude.view(f"float{8 * magnitude.itemsize}"))
 
 
-def magnitude_bits(x: jax.Array) -> jax.Array:
-    """Returns integers that are ordered as the magnitudes are. A complex number counts as its two parts."""
+def histogram(counts: np.ndarray, dtype: np.dtype) -> dict[int, int]:
+    """Returns the count of each exponent that occurs."""
+    by_exponent, lowest = counts[FIRST_EXPONENT:], lowest_exponent(dtype)
+    return {lowest + int(i): int(by_exponent[i]) for i in np.flatnonzero(by_exponent)}
+
+
+def magnitudes(x: jax.Array) -> jax.Array:
+    """Returns the bits of `abs(x)` in float32, which are ordered as the numbers are, or `abs(x)` in float64.
+
+    A complex number counts as its two parts.
+    """
     x = widen(x)
     if jnp.iscomplexobj(x):
         x = jnp.stack([x.real, x.imag])
-    return lax.bitcast_convert_type(x, _unsigned(x.dtype)) << 1 >> 1
+    return abs(x) if x.dtype == np.float64 else lax.bitcast_convert_type(x, np.uint32) << 1 >> 1
 
 
-def _bits_of(number: float, like: jax.Array) -> np.ndarray:
+def _as_magnitude(number: float, like: jax.Array) -> np.ndarray:
     with np.errstate(over="ignore"):
         return np.array(number, f"float{8 * like.dtype.itemsize}").view(like.dtype)
 
 
-def largest_below(bits: jax.Array, bound: float) -> jax.Array:
-    return jnp.max(jnp.where(bits < _bits_of(bound, bits), bits, 0))
+def largest_below(sizes: jax.Array, bound: float) -> jax.Array:
+    return jnp.max(jnp.where(sizes < _as_magnitude(bound, sizes), sizes, 0))
 
 
 @jax.jit
 def of_array(x: jax.Array) -> Tally:
-    bits, dtype = magnitude_bits(x), wide_dtype(x.dtype)
-    info, infinity = jnp.finfo(dtype), _bits_of(np.inf, bits)
+    sizes, dtype = magnitudes(x), wide_dtype(x.dtype)
+    exponents = _exponents_by_halving(sizes) if dtype == np.float64 else _exponents_from_bits(sizes)
+    places = jnp.where(sizes == 0, ZERO, FIRST_EXPONENT + exponents - lowest_exponent(dtype))
+    infinity = _as_magnitude(np.inf, sizes)
+    places = jnp.where(sizes < infinity, places, jnp.where(sizes == infinity, INFINITE, NAN))
+    top = largest_below(sizes, np.inf)
+    return Tally(top, top, jnp.zeros(0, jnp.int32), _count(places.astype(jnp.int32), _length(dtype)))
+
+
+def _exponents_from_bits(bits: jax.Array) -> jax.Array:
+    info = jnp.finfo(np.float32)
     below = bits - 1  # So that a power of two counts with the numbers below it, as it does in rounding.
     field = below >> info.nmant
-    steps = jnp.where(field == 0, info.bits - lax.clz(below), field + info.nmant).astype(jnp.int32)
-    places = jnp.where(bits == 0, ZERO, FIRST_EXPONENT + steps)
-    places = jnp.where(bits < infinity, places, jnp.where(bits == infinity, INFINITE, NAN))
-    top = largest_below(bits, np.inf)
-    return Tally(top, top, jnp.zeros(0, jnp.int32), _count(places.astype(jnp.int32), _length(dtype)))
+    steps = jnp.where(field == 0, info.bits - lax.clz(below), field + info.nmant)
+    return steps.astype(jnp.int32) + lowest_exponent(info.dtype)
+
+
+def _exponents_by_halving(sizes: jax.Array) -> jax.Array:
+    """A binary search brings each size into (1/2, 2]. Multiplying by a power of two is exact."""
+    exponents = jnp.zeros_like(sizes, jnp.int32)
+    for step in (512, 512, 256, 128, 64, 32, 16, 8, 4, 2, 1):  # The subnormals need 512 twice.
+        is_large, is_small = sizes > 2.0**step, sizes <= 2.0**-step
+        sizes = sizes * jnp.where(is_large, 2.0**-step, jnp.where(is_small, 2.0**step, 1.0))
+        exponents += step * (is_large.astype(jnp.int32) - is_small.astype(jnp.int32))
+    return exponents + (sizes > 1).astype(jnp.int32)
 
 
 def _count(places: jax.Array, length: int) -> jax.Array:

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import stablenum as sn
+from stablenum._ranges import tally
 
 NARROW = ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e3m4"]
 RNG = np.random.default_rng(0)
@@ -214,3 +215,41 @@ def test_loss_scales_need_a_gradient_and_a_float_dtype():
     for dtype in ("int8", "fp16", None):
         with pytest.raises(TypeError, match="float dtype"):
             found.loss_scales(dtype)
+
+
+@pytest.mark.parametrize(("size", "method"), [(2e5, "overflows"), (1e-9, "underflows")])
+@pytest.mark.parametrize("style", ["argument", "scalar", "closed over", "in a loop"])
+def test_an_input_that_does_not_fit_is_found_although_every_result_does(size, method, style):
+    x = np.float32([size, 2 * size])
+    assert np.isinf(cast(x, "float16")).all() or not cast(x, "float16").any()
+    found = {
+        "argument": lambda: sn.ranges(jax.jit(lambda batch: jnp.log(batch["x"])), {"x": x}),
+        "scalar": lambda: sn.ranges(lambda rate: jnp.log(rate), 2 * size),
+        "closed over": lambda: sn.ranges(lambda w: w * jnp.log(x), np.float32(1)),
+        "in a loop": lambda: sn.ranges(lambda x: jax.lax.map(jnp.log, x), x),
+    }[style]()
+    (row,) = getattr(found, method)("float16")
+    assert (row.phase, row.largest, row.file) == ("input", x[1], __file__) and row in found.inputs
+    assert f"{row.scope or row.line} would {method[:-1]} float16" in " ".join(str(found).split())
+    assert str(found).startswith("only an input") == (size > 1)
+    assert not getattr(found, method)("bfloat16") and not getattr(found, method)()
+
+
+def test_the_optimizer_s_state_does_not_decide_the_headline():
+    def step(w, scale):
+        return w - jax.grad(lambda w: jnp.sin(w).sum())(w) / scale
+
+    found = sn.ranges(step, X, np.full(X.shape, 1e6, np.float32))
+    assert [row.scope for row in found.overflows("float16")] == ["scale"]
+    assert str(found).startswith("none of")
+
+
+def test_a_factor_that_would_be_infinite_gets_a_note():
+    assert "would be infinite in float16: 1e5 at" in sn.ranges(lambda x: x * 0.01 * 1e5, X).notes[0]
+    assert not sn.ranges(jnp.mean, np.full(70_000, 0.5, np.float32)).notes
+
+
+def test_no_float64_is_bitcast_for_a_tpu():
+    with jax.enable_x64():
+        text = jax.export.export(tally.of_array, platforms=["tpu"])(np.ones(2)).mlir_module()
+    assert "f64" in text and "bitcast" not in text

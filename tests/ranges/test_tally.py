@@ -23,7 +23,11 @@ def expected_counts(x, length):
 def test_each_element_is_counted_at_its_exponent(dtype):
     info, rng = jnp.finfo(dtype), np.random.default_rng(0)
     powers = np.exp2(rng.uniform(info.minexp + 1, info.maxexp - 1, 200)) * rng.choice([-1, 1], 200)
-    x = np.array([*powers, 0.0, -0.0, 1.0, -2.0, 3.0, -float(info.max)]).astype(dtype).reshape(2, -1)
+    x = (
+        np.array([*powers, 0.0, -0.0, 1.0, -2.0, 3.0, -float(info.max), info.tiny, 0.5])
+        .astype(dtype)
+        .reshape(2, -1)
+    )
     before = x.copy()
     with jax.enable_x64(True):
         found = jax.tree.map(np.asarray, tally.of_array(x))
