@@ -46,7 +46,8 @@ from stablenum._optax.skipping import SkipNonfiniteState, ZeroNonfiniteState, sk
 from stablenum._optax.spikes import SkipSpikesState, skip_spikes
 from stablenum._ranges import Range, Ranges, ranges
 from stablenum._report.history import History
-from stablenum._report.report import NonFiniteError, Origin, Report
+from stablenum._report.origin import Origin
+from stablenum._report.report import NonFiniteError, Report, SpikeWarning
 from stablenum._stabilize import stabilize
 
 __version__ = "0.2.0"
@@ -67,6 +68,7 @@ __all__ = [
     "Report",
     "SkipNonfiniteState",
     "SkipSpikesState",
+    "SpikeWarning",
     "Status",
     "ZeroNonfiniteState",
     "audit",
