@@ -12,7 +12,7 @@ from stablenum._audit.leaves import Leaf, Leaves, real
 from stablenum._audit.survey import Survey
 from stablenum._report.render import number
 
-_MOST_PAIRS = 6
+_MOST_PAIRS = 6  # All pairs among four leaves of one shape. Their number grows with the square.
 
 
 def families(leaves: Leaves, survey: Survey, random: np.random.Generator) -> Iterator[Family]:
@@ -24,7 +24,7 @@ def families(leaves: Leaves, survey: Survey, random: np.random.Generator) -> Ite
             yield from (Family("extreme values", [_all(leaf, end)]) for end in (0, *_ends(leaf)))
             continue
         own_rows = rows if leaf in leaves.batch else _pick_rows([leaf], random)
-        for kind in (_certain, _zeros, _extremes, *([_equal_values] if leaf in at_risk else [])):
+        for kind in (_distributions, _zeros, _extremes, *([_equal_values] if leaf in at_risk else [])):
             yield from kind(leaf, *own_rows)
     yield from _equal_leaves(at_risk, rows[0])
     if leaves.batch:
@@ -118,7 +118,7 @@ def _extremes(leaf: Leaf, row: int, _: int) -> Iterator[Family]:
             yield Family("extreme values", [_all(leaf, end)], is_harsh=_is_features(leaf))
 
 
-def _certain(leaf: Leaf, row: int, _: int) -> Iterator[Family]:
+def _distributions(leaf: Leaf, row: int, _: int) -> Iterator[Family]:
     if not leaf.is_distribution:
         return
     first = np.eye(1, leaf.shape[-1])[0]

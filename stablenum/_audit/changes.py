@@ -1,4 +1,4 @@
-"""A change to the example, with its words."""
+"""A change to the example, with its description."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Change(NamedTuple):
     """What is done to some leaves.
 
     Attributes:
-      words: says it, given the names of the leaves that it is done to.
+      words: describes it, given the names of the leaves.
       make: returns a leaf's new values. It is called late, so that few copies are alive at once.
       is_divisible: whether it still makes sense for some of its leaves alone.
       factor: for growth, by how much.
@@ -30,10 +30,10 @@ class Change(NamedTuple):
 
     def values(self) -> Values:
         """Returns the new values, less those that a leaf cannot take or has already."""
-        pairs = ((leaf, self.make(leaf)) for leaf in self.leaves)
+        pairs = ((leaf, leaf.with_constant_entries(self.make(leaf))) for leaf in self.leaves)
         return {leaf.position: new for leaf, new in pairs if (new != leaf.values).any() and leaf.admits(new)}
 
-    def holds(self, other: Change) -> bool:
+    def includes(self, other: Change) -> bool:
         """Tells whether it makes every change that `other` makes."""
         own, theirs = self.values(), other.values()
         return all(
@@ -47,15 +47,18 @@ class Change(NamedTuple):
         return self._replace(leaves=tuple(leaf for leaf in self.leaves if leaf.position in kept))
 
     def __str__(self) -> str:
-        return self.words(listed([leaf.path for leaf in self.leaves]))
+        pairs = ((leaf, self.make(leaf)) for leaf in self.leaves)
+        spares_some = any((leaf.with_constant_entries(new) != new).any() for leaf, new in pairs)
+        words = self.words(listed([leaf.path for leaf in self.leaves]))
+        return f"{words}, but for the entries that never vary" if spares_some else words
 
 
 class Family(NamedTuple):
     """Changes of one kind, mildest first. The last is tried, and the others only if the step fails on it.
 
     Attributes:
-      kind: what training calls it.
-      is_harsh: whether it goes so far that a gradient which merely grows too large says nothing.
+      kind: its name in the result, such as "padding".
+      is_harsh: whether it is so extreme that an overflow of the gradient alone is no finding.
     """
 
     kind: str

@@ -13,16 +13,17 @@ import numpy as np
 from stablenum._audit import distance
 from stablenum._audit.changes import Values
 from stablenum._audit.leaves import Leaf, Leaves, layer_name, real
+from stablenum._audit.runs import Runs
 from stablenum._audit.survey import Hazard, Survey
-from stablenum._audit.trials import Trials
 from stablenum._guard import foreign_errors
 from stablenum._replay.clock import Clock
 from stablenum._report.render import number
 
 _MOST_DATA, _MOST_LAYERS = 3, 2  # That are moved for one group of hazards.
+# Newton's method reaches an exact fit in a few steps. These limits end the searches that lead nowhere.
 _MOST_STEPS, _MOST_DOUBLINGS, _MOST_HALVINGS = 24, 10, 4
 _NEAR = 1e-5  # Of the first distance. From there on, rounding decides.
-_JITTERS = 8
+_JITTERS = 8  # Runs with the last bits changed, see `_jittered`.
 
 
 class Point(NamedTuple):
@@ -53,23 +54,23 @@ class Descent:
     """Newton's method with a line search. One executable serves every group of hazards."""
 
     def __init__(
-        self, trials: Trials, leaves: Leaves, survey: Survey, groups: Sequence[Sequence[Hazard]]
+        self, runs: Runs, leaves: Leaves, survey: Survey, groups: Sequence[Sequence[Hazard]]
     ) -> None:
-        self._trials, self._leaves, self._survey = trials, leaves, survey
+        self._runs, self._leaves, self._survey = runs, leaves, survey
         self._movable = [
             {leaf.position for h in group for leaf in movable(h, leaves, survey)} for group in groups
         ]
         self._moved = sorted(set().union(*self._movable))
-        lowered = distance.program(trials.plan.step, groups, self._moved).lower(np.int32(0), trials.example)
-        self._measure = Clock("the way to singular points", trials.seconds_left()).run(lowered.compile)
+        lowered = distance.program(runs.step, groups, self._moved).lower(np.int32(0), runs.example)
+        self._measure = Clock("inputs at singular points", runs.seconds_left()).run(lowered.compile)
 
     def _at(self, group: int, values: Values) -> Point:
-        self._trials.seconds_left()
+        self._runs.seconds_left()
         try:
-            reading, slopes = self._measure(np.int32(group), self._trials.arrays(values))
+            reading, slopes = self._measure(np.int32(group), self._runs.arrays(values))
             gap, hits = map(float, jax.device_get(reading))
         except (RuntimeError, ValueError) as error:
-            if not (values and foreign_errors.may_be_from_callback(self._trials.plan.step, error)):
+            if not (values and foreign_errors.may_be_from_callback(self._runs.step, error)):
                 raise
             return Point(values, math.inf, 0, {})  # The step's own check refuses these inputs.
         return Point(values, gap, hits, dict(zip(self._moved, slopes, strict=True)))
@@ -122,6 +123,8 @@ def _step(point: Point, moved: Sequence[Leaf], measure: Callable[[Values], Point
     slopes = {}
     for leaf, x in here.items():  # An element at its limit takes no part.
         slope = _slope(point, leaf)
+        if leaf.constant_entries is not None:
+            slope = np.where(leaf.constant_entries, 0, slope)
         slopes[leaf] = np.where(np.where(slope > 0, x <= leaf.limits[0], x >= leaf.limits[1]), 0, slope)
     if not (steepness := sum(float(np.square(slope).sum()) for slope in slopes.values())):
         return None

@@ -35,13 +35,13 @@ class Reading(NamedTuple):
 
 
 def program(step: TracedStep, groups: Sequence[Sequence[Hazard]], moved: Sequence[int]) -> Any:
-    """Returns a jitted `(group, arrays) -> (reading, slopes)`, with a slope for each input in `moved`."""
+    """Returns a jitted `(group, arrays) -> (reading, slopes)`, with a gradient for each input in `moved`."""
 
     def distance(values: list[jax.Array], group: jax.Array, arrays: list[Any]) -> tuple[jax.Array, Reading]:
         given = dict(zip(moved, values, strict=True))
-        meter = _Meter(step.body, groups, group)
-        meter.run(step.body, [given.get(i, x) for i, x in enumerate(arrays)])
-        return meter.state.distance, meter.state
+        distances = _Distances(step.body, groups, group)
+        distances.run(step.body, [given.get(i, x) for i, x in enumerate(arrays)])
+        return distances.state.distance, distances.state
 
     def distance_and_slopes(group: jax.Array, arrays: list[Any]) -> tuple[Reading, list[jax.Array]]:
         slopes, reading = jax.grad(distance, has_aux=True)([arrays[i] for i in moved], group, arrays)
@@ -50,16 +50,27 @@ def program(step: TracedStep, groups: Sequence[Sequence[Hazard]], moved: Sequenc
     return jax.jit(distance_and_slopes, compiler_options=dict(step.placement.compiler_options))
 
 
-def _has_no_slope(node: Node) -> bool:
+def hits(step: TracedStep, hazards: Sequence[Hazard], arrays: Sequence[Any]) -> jax.Array:
+    """Returns, for each hazard, how many of its elements are at the singular point or past it."""
+
+    def of_one(number: jax.Array) -> jax.Array:
+        distances = _Distances(step.body, [[hazard] for hazard in hazards], number)
+        distances.run(step.body, arrays)
+        return distances.state.hits
+
+    return jax.vmap(of_one)(jnp.arange(len(hazards)))
+
+
+def _has_no_gradient(node: Node) -> bool:
     """Reverse mode cannot go through a `while`, nor through foreign code."""
     return node.name == "while" or (node.op.kind is Kind.OPAQUE and not node.bodies)
 
 
 def is_measurable(hazard: Hazard) -> bool:
-    return not any(map(_has_no_slope, hazard.node.lineage()))
+    return not any(map(_has_no_gradient, hazard.node.lineage()))
 
 
-class _Meter(Evaluator):
+class _Distances(Evaluator):
     """Runs what the hazards depend on, with no side effect, and with zeros for the step's own gradients."""
 
     def __init__(self, body: Body, groups: Sequence[Sequence[Hazard]], group: jax.Array) -> None:
@@ -70,7 +81,9 @@ class _Meter(Evaluator):
             for hazard in hazards:
                 self.hazards.setdefault(hazard.node, []).append((number, hazard))
         self.holders = {level for node in self.hazards for level in node.lineage()}
-        special = (n for n in body.walk() if _has_no_slope(n) or n.op.kind is Kind.EFFECT or is_transposed(n))
+        special = (
+            n for n in body.walk() if _has_no_gradient(n) or n.op.kind is Kind.EFFECT or is_transposed(n)
+        )
         self.entered = self.holders | {level for node in special for level in node.lineage()}
         self.skipped: set[Node] = set()
         self._skip_unneeded(body, set())
@@ -101,7 +114,7 @@ class _Meter(Evaluator):
             return [None] * len(node.eqn.outvars)
         if is_transposed(node) or node.op.kind is Kind.EFFECT:
             return effects.stand_in(node, None, [])
-        if not _has_no_slope(node):
+        if not _has_no_gradient(node):
             return super().equation(node, boxes)
         reading, self.state = self.state, ()
         outs = super().equation(node, [lax.stop_gradient(x) if is_inexact(x) else x for x in boxes])

@@ -13,7 +13,7 @@ from stablenum._audit.leaves import Leaf, Leaves, layer_name, real
 from stablenum._audit.survey import Survey
 
 DEAD = "dead units"
-# How many are tried, if no operation may be singular and if one may.
+# How many are tried, if no operation may be singular and if one may. Each costs up to three runs.
 _LAYERS, _DEAD_LAYERS = (3, 12), (1, 4)
 _LAYERS_WITH_SMALLER_FACTORS = 4
 

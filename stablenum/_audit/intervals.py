@@ -14,11 +14,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from stablenum._audit.options import Range
+from stablenum._audit.options import Interval
 from stablenum._jaxpr.nodes import Node
 from stablenum._primitives import Kind
 
-ANY: Range = -math.inf, math.inf
+ANY: Interval = -math.inf, math.inf
 
 # Each is monotone on either side of 0, so its extremes lie at the ends of its operands' ranges or at 0.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -44,11 +44,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def hull(ranges: Sequence[Range]) -> Range:
+def hull(ranges: Sequence[Interval]) -> Interval:
     return (min(low for low, _ in ranges), max(high for _, high in ranges)) if ranges else ANY
 
 
-def of_value(value: Any) -> Range:
+def of_value(value: Any) -> Interval:
     x = np.asarray(value)
     if not x.size or np.iscomplexobj(x):
         return ANY
@@ -56,7 +56,7 @@ def of_value(value: Any) -> Range:
     return ANY if math.isnan(sum(map(abs, ends))) else ends
 
 
-def in_dtype(ends: Range, dtype: Any) -> Range:
+def in_dtype(ends: Interval, dtype: Any) -> Interval:
     """An epsilon can be 0 in half precision, and `1 - epsilon` can be 1."""
     if dtype == np.bool_:
         return max(ends[0], 0), min(ends[1], 1)
@@ -78,7 +78,7 @@ def _rounded(x: float, dtype: Any) -> float:
     return 0.0 if abs(x) < float(jnp.finfo(np.float32).tiny) else float(np.array(x, dtype))
 
 
-def of_result(node: Node, operands: Sequence[Range]) -> Range:
+def of_result(node: Node, operands: Sequence[Interval]) -> Interval:
     """Returns a range that holds the node's first result."""
     op, atoms = node.op, node.eqn.invars
     alike = [
@@ -111,7 +111,7 @@ def of_result(node: Node, operands: Sequence[Range]) -> Range:
     return _extremes(_FUNCTIONS[node.name], operands) if node.name in _FUNCTIONS else ANY
 
 
-def _extremes(function: Callable[..., Any], operands: Sequence[Range]) -> Range:
+def _extremes(function: Callable[..., Any], operands: Sequence[Interval]) -> Interval:
     points = [{low, high, min(max(0, low), high)} for low, high in operands]
     with np.errstate(all="ignore"):
         found = [float(function(*map(np.float64, corner))) for corner in itertools.product(*points)]

@@ -13,12 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stablenum._audit.options import Options, Range, matching
+from stablenum._audit.options import AuditOptions, Interval, matching
 from stablenum._step.roles import Role, Roles, guess_roles
 from stablenum._step.traced import TracedStep
 
 _FEWEST_TO_TELL = 6  # With fewer rows or elements, a pattern among them may well be chance.
-_MOST_ORDERED_COLUMNS = 8
+# Real-valued data is hardly ever equal by chance, so fewer rows show that one of its entries is a constant.
+_FEWEST_EQUAL_FLOATS = 3
+_MOST_ORDERED_COLUMNS = 8  # A box has 4 or 6 coordinates. Among more columns some are in order by chance.
 
 Rule = Callable[[np.ndarray], Any]
 
@@ -35,7 +37,7 @@ class Leaf:
     """One input that training can change, with its value in the example."""
 
     def __init__(
-        self, position: int, path: str, array: Any, is_data: bool, drift: float, bounds: Range | None
+        self, position: int, path: str, array: Any, is_data: bool, drift: float, bounds: Interval | None
     ) -> None:
         self.position, self.path, self.is_data = position, path, is_data
         self._array, self._drift, self.bounds = array, drift, bounds
@@ -54,7 +56,7 @@ class Leaf:
         return np.stack([x.real, x.imag]) if self.is_complex else real(x)
 
     @functools.cached_property
-    def seen(self) -> Range:
+    def seen(self) -> Interval:
         numbers = self._numbers(self.values)
         return float(numbers.min()), float(numbers.max())
 
@@ -70,7 +72,7 @@ class Leaf:
         return self.magnitude > 0 and bool((real(self.values) == np.round(real(self.values))).all())
 
     @functools.cached_property
-    def levels(self) -> Range | None:
+    def levels(self) -> Interval | None:
         """The two values of a mask or of binary labels."""
         low, high = self.seen
         if self.values.dtype == bool:
@@ -83,7 +85,7 @@ class Leaf:
         return (low, high) if is_signed and np.isin(real(self.values), (low, high)).all() else None
 
     @functools.cached_property
-    def limits(self) -> Range:
+    def limits(self) -> Interval:
         """A sign stays, integers stay in their range or at 0, and data within 1 of 0 stays there."""
         low, high = self.seen
         if self.levels:
@@ -152,6 +154,27 @@ class Leaf:
             orders = []
         return rules + [rule for rule in orders if self._has(rule)]
 
+    @functools.cached_property
+    def constant_entries(self) -> np.ndarray | None:
+        """Marks the entries that are the same in every row, such as an intercept or the last row of a pose.
+
+        Masks and integers have none, since a short example of those often has a column of ones by chance.
+        Nor does an array of one value throughout, which is a placeholder and says nothing.
+        """
+        if not self.is_data or not self.is_float or self.levels or self.seen[0] == self.seen[1]:
+            return None
+        fewest = _FEWEST_TO_TELL if self.is_whole else _FEWEST_EQUAL_FLOATS
+        for axis in range(1, len(self.shape)):  # With a batch of 2 sequences, each position counts as a row.
+            rows = self.values.reshape(math.prod(self.shape[:axis]), -1)
+            is_real = (rows != 0).any(1)
+            if is_real.sum() >= fewest:
+                is_constant = (rows[is_real] == rows[is_real][0]).all(0)
+                return np.outer(is_real, is_constant).reshape(self.shape) if is_constant.any() else None
+        return None
+
+    def with_constant_entries(self, new: np.ndarray) -> np.ndarray:
+        return new if self.constant_entries is None else np.where(self.constant_entries, self.values, new)
+
     def admits(self, new: np.ndarray) -> bool:
         """Tells whether the leaf can take these values."""
         numbers = self._numbers(new)
@@ -168,10 +191,11 @@ class Leaf:
             sizes = np.linalg.norm(x, 1 if self.is_distribution else 2, axis=-1, keepdims=True)
             moved = (x != real(self.values)).any(-1, keepdims=True) & (sizes > 0)
             x = x / np.where(moved, sizes, 1)
-        return np.asarray(x).astype(self.values.dtype)
+        return self.with_constant_entries(np.asarray(x).astype(self.values.dtype))
 
 
 def _is_one_or_zero(sizes: np.ndarray) -> bool:
+    # Rows that were normalized in bfloat16 are off by up to 2**-8.
     return bool(((abs(sizes - 1) < 1e-2) | (sizes == 0)).all())
 
 
@@ -200,10 +224,11 @@ class Leaves:
 
     Attributes:
       batch: the data that shares the batch's leading axis.
+      fixed: the paths of the other inputs, but for the optimizer's state.
       notes: what had to be left alone, and why.
     """
 
-    def __init__(self, step: TracedStep, arrays: Sequence[Any], options: Options) -> None:
+    def __init__(self, step: TracedStep, arrays: Sequence[Any], options: AuditOptions) -> None:
         paths = step.input_paths
         bounds = {
             i: ends for pattern, ends in options.bounds.items() for i in matching("bounds", [pattern], paths)
@@ -216,6 +241,17 @@ class Leaves:
             if role in (Role.DATA, Role.PARAMETER) and not is_key and np.size(x):
                 self._add(Leaf(i, paths[i], x, role is Role.DATA, options.drift, bounds.get(i)))
         self.data = [leaf for leaf in self.at.values() if leaf.is_data]
+        self.notes += [
+            f"Some entries of {leaf.path} are the same in every row, so they were left as they are. If "
+            "they can vary, pass an example in which they do."
+            for leaf in self.data
+            if leaf.constant_entries is not None
+        ]
+        self.fixed = [
+            path
+            for i, (path, role) in enumerate(zip(paths, roles, strict=True))
+            if i not in self.at and role is not Role.OPTIMIZER
+        ]
         self.parameters = [leaf for leaf in self.at.values() if not leaf.is_data]
         kept = [Role.DATA if i in self.at and self.at[i].is_data else Role.FIXED for i in range(len(arrays))]
         self.batch = [self.at[i] for i in Roles.given(kept, list(map(np.shape, arrays))).batched]
@@ -274,7 +310,7 @@ def layer_name(layer: Sequence[Leaf]) -> str:
 
 
 def _overruled(
-    guess: Sequence[Role], paths: Sequence[str], options: Options, bounded: set[int]
+    guess: Sequence[Role], paths: Sequence[str], options: AuditOptions, bounded: set[int]
 ) -> list[Role]:
     roles = list(guess)
     if options.data is not None:

@@ -11,16 +11,17 @@ from typing import Any
 
 from stablenum._report import render
 from stablenum._report.origin import Origin
+from stablenum._tree import is_array
 
-Range = tuple[float, float]
+Interval = tuple[float, float]
 _MOST_LISTED = 40
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class AuditOptions:
     data: tuple[str, ...] | None
     fixed: tuple[str, ...]
-    bounds: Mapping[str, Range]
+    bounds: Mapping[str, Interval]
     valid: Callable[..., Any] | None
     drift: float
     accept: tuple[str, ...]
@@ -30,7 +31,7 @@ class Options:
     @classmethod
     def of(
         cls, data: Any, fixed: Any, bounds: Any, valid: Any, drift: Any, accept: Any, budget: Any, seed: Any
-    ) -> Options:
+    ) -> AuditOptions:
         """Raises for the first option that is wrong."""
         if valid is not None and not callable(valid):
             raise TypeError(f"`valid` must be a function of the step's arguments, not {valid!r}.")
@@ -79,14 +80,17 @@ def _patterns(option: str, given: Any, example: str = "batch/*") -> tuple[str, .
     return patterns
 
 
-def _range(pattern: str, ends: Any) -> Range:
-    if isinstance(ends, Sequence) and len(ends) == 2:
-        low, high = -math.inf if ends[0] is None else ends[0], math.inf if ends[1] is None else ends[1]
+def _range(pattern: str, ends: Any) -> Interval:
+    def plain(end: Any, default: float) -> Any:
+        return default if end is None else end.item() if is_array(end) and end.shape == () else end
+
+    if (isinstance(ends, Sequence) and len(ends) == 2) or (is_array(ends) and ends.shape == (2,)):
+        low, high = plain(ends[0], -math.inf), plain(ends[1], math.inf)
         if _is_number(low) and _is_number(high) and low <= high:
             return float(low), float(high)
     raise ValueError(
-        f"The bounds of {pattern!r} must be (low, high) with low <= high, or None for an open end, "
-        f"not {ends!r}."
+        f"The bounds of {pattern!r} must be two numbers (low, high) with low <= high, or None for an open "
+        f"end, not {ends!r}."
     )
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
-import warnings
 from typing import Any
 
 from stablenum._report import render
@@ -14,7 +13,7 @@ from stablenum._report.report import Report
 FORMAT_VERSION = 1
 _WIDTH = 100
 _NEXT = (
-    "Mend each line below. If its trigger cannot occur in your training, rule that out with `bounds`, "
+    "Fix each line below. If its trigger cannot occur in your training, rule that out with `bounds`, "
     "`valid` or `fixed`, or name the line in `accept`."
 )
 
@@ -23,7 +22,7 @@ Rows = list[tuple[str, str]]
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Finding:
-    """One faulty line, with the proof.
+    """One faulty line, with inputs on which it fails.
 
     Attributes:
       origin: where the step fails. None if it did fail but no origin was found, and then `report` says why.
@@ -56,7 +55,8 @@ class Audit:
       runs: how often the step ran.
       tried: how many changes of each kind were tried.
       data: the paths of the inputs that were taken for data.
-      parameters: those of the inputs that were taken for parameters. All others stayed as they are.
+      parameters: those of the inputs that were taken for parameters.
+      fixed: those of the inputs that stayed as they are, but for the optimizer's state.
       notes: what the search could not do, and why.
     """
 
@@ -70,19 +70,18 @@ class Audit:
     data: tuple[str, ...]
     parameters: tuple[str, ...]
     notes: tuple[str, ...]
+    fixed: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
-        """Whether there is no finding. That is no proof that the step cannot fail."""
-        return not self.findings
+        """Whether the search was complete and has no finding. That is no proof that the step cannot fail."""
+        return self.complete and not self.findings
 
     def throw(self) -> None:
-        """Raises an `AssertionError` if there is a finding. With none, it warns of an incomplete search."""
+        """Raises an `AssertionError` if there is a finding, or if the search is incomplete."""
         __tracebackhide__ = True
         if not self.ok:
             raise AssertionError(str(self))
-        if not self.complete:
-            warnings.warn(str(self), stacklevel=2)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the audit as strict JSON data, without the inputs."""
@@ -108,7 +107,7 @@ class Audit:
             "accepted": list(map(entry, self.accepted)),
             "runs": self.runs,
             "tried": dict(self.tried),
-            **{name: list(getattr(self, name)) for name in ("data", "parameters", "notes")},
+            **{name: list(getattr(self, name)) for name in ("data", "parameters", "fixed", "notes")},
         }
 
     def __str__(self) -> str:
@@ -117,7 +116,7 @@ class Audit:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        colour = "#d9443c" if not self.ok else "#2e9e5b" if self.complete else "#d9a13c"
+        colour = "#d9443c" if self.findings else "#2e9e5b" if self.complete else "#d9a13c"
         style = f"border-left:4px solid {colour};padding:.4em 1em;max-width:64em"
         return f'<div style="{style}">{"".join(_html(*block) for block in _blocks(self))}</div>'
 
@@ -132,6 +131,7 @@ def _block(finding: Finding) -> tuple[str, Rows]:
     rows += [("Note", note) for note in report.notes]
     if origin is None:
         return "non-finite output of unknown origin", rows
+    rows += [("Decided", origin.details["Decided"])] if "Decided" in origin.details else []
     line = [("Line", f"{render.place(origin.file, origin.line)}  {origin.source}")] if origin.file else []
     scope = f" in {origin.scope}" if origin.scope else ""
     return f"{origin.cause}{scope} ({origin.phase})", [*line, *rows, ("Fix", origin.hint)]
@@ -142,6 +142,7 @@ def _blocks(audit: Audit) -> list[tuple[str, Rows]]:
     search = [
         ("Data", render.some_paths(audit.data) or "none"),
         ("Model", _count(len(audit.parameters), "parameter array")),
+        ("Fixed", render.some_paths(audit.fixed)),
         ("Tried", ", ".join(f"{kind} ({count})" for kind, count in audit.tried.items())),
         *(("Accepted", str(finding.origin)) for finding in audit.accepted),
         *(("Note", note) for note in audit.notes),

@@ -16,7 +16,7 @@ import numpy as np
 from stablenum import _compat
 from stablenum._audit import intervals
 from stablenum._audit.leaves import Leaf, Leaves
-from stablenum._audit.options import Range
+from stablenum._audit.options import Interval
 from stablenum._jaxpr import source
 from stablenum._jaxpr.evaluate import Evaluator
 from stablenum._jaxpr.nodes import Body, Node
@@ -27,6 +27,7 @@ from stablenum._stabilize.nudges import Edge, edges
 from stablenum._tree import is_inexact
 
 _MOST_READ = 1 << 16  # Elements of a constant whose range is worth reading.
+_DRAWS = ("random_bits", "random_gamma", "rng_bit_generator")
 
 
 class Span(NamedTuple):
@@ -35,30 +36,34 @@ class Span(NamedTuple):
     Attributes:
       inputs: the data and the parameters that it depends on.
       recent: the parameters that went into it since the last product with a weight.
+      draws: the inputs that may be its keys, and in higher bits the random draws that it depends on.
       peak_of: the span of which it is the maximum, as a softmax subtracts it.
       reaches_top: whether an element along that maximum's axis is at the top of `ends`.
     """
 
-    ends: Range = intervals.ANY
+    ends: Interval = intervals.ANY
     inputs: int = 0
     recent: int = 0
     is_gradient: bool = False
+    draws: int = 0
     peak_of: Any = None
     reaches_top: bool = False
 
 
 class Hazard(NamedTuple):
-    """An operation whose operand may reach a point at which it has no value or no slope.
+    """An operation whose operand may reach a point at which it has no value or no derivative.
 
     Attributes:
       edge: that point. None for the origin of `arctan2`.
       overflows: whether the point is where its result leaves the dtype.
+      draws: as in `Span`.
     """
 
     node: Node
     edge: Edge | None
     inputs: int
     overflows: bool = False
+    draws: int = 0
 
 
 def _union(sets: Any) -> int:
@@ -71,6 +76,7 @@ def _join(spans: Sequence[Span]) -> Span:
         _union(span.inputs for span in spans),
         _union(span.recent for span in spans),
         any(span.is_gradient for span in spans),
+        _union(span.draws for span in spans),
     )
 
 
@@ -83,6 +89,11 @@ class Survey(Evaluator):
 
     Attributes:
       hazards: the operations that it could not show to be safe, in program order.
+      random_hazards: those of them whose operand depends on random draws and on no data or parameter.
+      gradient_tests: the operations that test a gradient or an update with `isfinite` or `isnan`.
+      keys: the positions of the inputs from which the step draws.
+      has_fixed_draws: whether it also draws from a key that is no input.
+      draws_at_risk: whether a draw reaches a hazard, or one of the operations named under `at_risk`.
       at_risk: the inputs that reach one, or a factorization, a long product, float16 or foreign code.
       order: for each parameter, when it is first read.
       rectified: for each ReLU, the parameters of the layer before it.
@@ -100,10 +111,15 @@ class Survey(Evaluator):
         self._suspects: dict[Node, list[Hazard]] = {}
         self._after_gradient: set[Node] = set()
         self.at_risk, self._is_differentiated = 0, False
+        self.gradient_tests: set[Node] = set()
+        self.keys: set[int] = set()
+        self.has_fixed_draws = self.draws_at_risk = False
+        self._draws: dict[Node, int] = {}
+        self._inputs = len(arrays)
 
         def start(i: int) -> Span:
             if i not in leaves.at:
-                return self.lift(arrays[i])
+                return self.lift(arrays[i])._replace(draws=1 << i if _may_be_key(arrays[i]) else 0)
             return (
                 Span(leaves.at[i].limits, 1 << i)
                 if leaves.at[i].is_data
@@ -114,12 +130,18 @@ class Survey(Evaluator):
         suspects = [hazard for found in self._suspects.values() for hazard in found]
         # A derivative's coefficients run with the forward pass, and are singular where their primal is.
         phases = Phases(body) if suspects else None
-        self.hazards = [
+        hazards = [
             hazard
             for hazard in suspects
             if phases and not phases.is_backward(hazard.node) and not source.is_in_safe_function(hazard.node)
         ]
+        self.hazards = [hazard for hazard in hazards if hazard.inputs]
+        self.random_hazards = [hazard for hazard in hazards if not hazard.inputs]
         self.at_risk |= _union(hazard.inputs for hazard in self.hazards)
+        self.draws_at_risk |= any(hazard.draws for hazard in hazards)
+
+    def draws_of(self, hazard: Hazard) -> list[Node]:
+        return [node for node, bit in self._draws.items() if hazard.draws & bit]
 
     def is_at_risk(self, position: int) -> bool:
         return bool(self.at_risk >> position & 1)
@@ -138,7 +160,7 @@ class Survey(Evaluator):
         )
 
     def follows_gradient(self, origin: Origin) -> bool:
-        """Tells whether a fault was born in the backward pass or in the update."""
+        """Tells whether a fault was produced in the backward pass or in the update."""
         nodes = (node for node in self._after_gradient if node.name == origin.primitive)
         return origin.phase == "backward" or any(tuple(source.stack(node)) == origin.stack for node in nodes)
 
@@ -184,7 +206,7 @@ class Survey(Evaluator):
         while True:
             outs, carry = self.run(body, boxes), boxes[first : first + count]
             wider = list(map(_widened, carry, outs))
-            if [span[:4] for span in wider] == [span[:4] for span in carry]:
+            if [span[:5] for span in wider] == [span[:5] for span in carry]:
                 return [*wider, *(_join([out]) for out in outs[count:])]
             boxes[first : first + count] = wider
 
@@ -192,13 +214,17 @@ class Survey(Evaluator):
         whole, results = _join(boxes), node.eqn.outvars
         if whole.is_gradient and not self._is_differentiated:
             self._after_gradient.add(node)
+            if _tests_for_nan(node):
+                self.gradient_tests.add(node)
             return [whole._replace(ends=intervals.ANY)] * len(results)
         whole = whole._replace(ends=intervals.ANY, is_gradient=False)
+        if node.name in _DRAWS:
+            whole = whole._replace(draws=whole.draws | self._note_draw(node, whole))
         avals = [atom.aval for atom in (*node.eqn.invars, *results)]
         if not results or not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
             return [whole] * len(results)
         operands = [intervals.in_dtype(box.ends, aval.dtype) for box, aval in zip(boxes, avals, strict=False)]
-        if whole.inputs:
+        if whole.inputs or whole.draws:
             self._note_layers(node, boxes, operands)
             self._note_hazards(node, boxes, operands)
         if node.op.kind is Kind.PRODUCT:
@@ -207,7 +233,13 @@ class Survey(Evaluator):
         first = _as_in_softmax(node, boxes, whole._replace(ends=ends))
         return [first, *[first if node.op.kind is Kind.MOVE else whole] * (len(results) - 1)]
 
-    def _note_layers(self, node: Node, boxes: list[Span], operands: list[Range]) -> None:
+    def _note_draw(self, node: Node, operands: Span) -> int:
+        keys = {i for i in range(min(operands.draws.bit_length(), self._inputs)) if operands.draws >> i & 1}
+        self.keys |= keys
+        self.has_fixed_draws |= not keys
+        return self._draws.setdefault(node, 1 << self._inputs + len(self._draws)) if keys else 0
+
+    def _note_layers(self, node: Node, boxes: list[Span], operands: list[Interval]) -> None:
         for box in boxes:
             if box.inputs.bit_count() == 1 and box.inputs & self.parameters:
                 self.order.setdefault(box.inputs.bit_length() - 1, len(self.order))
@@ -217,7 +249,7 @@ class Survey(Evaluator):
             if whole.recent and whole.inputs & ~self.parameters and _is_relu(node):
                 self.rectified[whole.recent] = None
 
-    def _note_hazards(self, node: Node, boxes: list[Span], operands: list[Range]) -> None:
+    def _note_hazards(self, node: Node, boxes: list[Span], operands: list[Interval]) -> None:
         result, op = node.eqn.outvars[0].aval, node.op
         if not is_inexact(result):
             return
@@ -225,20 +257,23 @@ class Survey(Evaluator):
         overflows_soon = op.grows and (op.underflows or jnp.finfo(result.dtype).maxexp < 32)
         if op.kind in (Kind.MATRIX, Kind.OPAQUE) or overflows_soon or (op.domain and not is_real):
             self.at_risk |= _join(boxes).inputs
+            self.draws_at_risk |= bool(_join(boxes).draws)
         if not is_real:
             return
         found = [
-            Hazard(node, edge, boxes[edge.operand].inputs)
+            Hazard(node, edge, boxes[edge.operand].inputs, draws=boxes[edge.operand].draws)
             for edge in edges(node)
             if self._may_reach(node, edge, operands)
         ]
         if op.domain and op.tame and len(boxes) == 2:
-            found.append(Hazard(node, None, _join(boxes).inputs))
+            found.append(Hazard(node, None, _join(boxes).inputs, draws=_join(boxes).draws))
         if (point := _overflow_point(node)) and operands[0][1] > point / 3:  # An optimizer squares it.
-            found.append(Hazard(node, Edge(0, point, -1), boxes[0].inputs, overflows=True))
-        self._suspects[node] = [hazard for hazard in found if hazard.inputs]
+            found.append(
+                Hazard(node, Edge(0, point, -1), boxes[0].inputs, overflows=True, draws=boxes[0].draws)
+            )
+        self._suspects[node] = [hazard for hazard in found if hazard.inputs or hazard.draws]
 
-    def _may_reach(self, node: Node, edge: Edge, operands: list[Range]) -> bool:
+    def _may_reach(self, node: Node, edge: Edge, operands: list[Interval]) -> bool:
         low, high = operands[edge.operand]
         if not low <= edge.point <= high:
             return False
@@ -247,6 +282,19 @@ class Survey(Evaluator):
             least, most = operands[1]
             return least < 1 or (crosses and not (least == most and float(least).is_integer()))
         return node.op.pole or crosses or self._is_differentiated
+
+
+def _may_be_key(x: Any) -> bool:
+    dtype = getattr(x, "dtype", np.dtype(float))
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or (dtype == np.uint32 and np.ndim(x) > 0)
+
+
+def _tests_for_nan(node: Node) -> bool:
+    """A line search and a solver meet NaNs by design, and those run in a `while` loop."""
+    operands = node.eqn.invars
+    is_test = node.name == "is_finite" or (node.name == "ne" and operands[0] is operands[1])
+    is_in_while = any(loop.name == "while" for loop in node.loops())
+    return is_test and is_inexact(operands[0].aval) and not (is_in_while or source.is_in_safe_function(node))
 
 
 def _is_relu(node: Node) -> bool:

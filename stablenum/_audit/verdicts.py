@@ -6,8 +6,8 @@ import math
 from typing import NamedTuple
 
 from stablenum._audit.changes import Change, Family, Values
+from stablenum._audit.runs import Failed
 from stablenum._audit.survey import Hazard, Survey
-from stablenum._audit.trials import Failed
 from stablenum._jaxpr import source
 from stablenum._report.diagnosis import Cause
 from stablenum._report.origin import Origin
@@ -15,14 +15,15 @@ from stablenum._report.report import Report
 
 Line = tuple[str | None, int | None]
 
-_ROUNDING = 1e-5  # Of the square of the data, as a variance is.
+# A variance computed as E[x**2] - E[x]**2 in float32 can be negative by this share of the data's square.
+_ROUNDING = 1e-5
 
 
-class Proof(NamedTuple):
+class Explained(NamedTuple):
     """A failure that has been explained.
 
     Attributes:
-      effort: how far-fetched it is. Of those on one line, the one with the least is the finding.
+      effort: how unlikely it is. Of those on one line, the one with the least is the finding.
     """
 
     failed: Failed
@@ -38,6 +39,11 @@ class Proof(NamedTuple):
     @property
     def has_grown(self) -> bool:
         return self.effort[0]
+
+
+def is_skipped_by_design(failed: Failed, origin: Origin | None) -> bool:
+    """Dropping a gradient that has overflowed is what loss scaling and `skip_nonfinite` are for."""
+    return failed.is_skipped and origin is not None and is_overflow(origin)
 
 
 def effort(family: Family, change: Change, values: Values) -> tuple[bool, bool, float]:
@@ -96,8 +102,12 @@ def leaves_its_domain(origin: Origin | None, change: Change, survey: Survey) -> 
     return False
 
 
-def without_echoes(proofs: list[Proof], survey: Survey) -> list[Proof]:
+def without_consequences(failures: list[Explained], survey: Survey) -> list[Explained]:
     """Growth that breaks a line of the model breaks the update too, which is no second fault."""
-    grown = [proof for proof in proofs if proof.has_grown]
-    echoes = {proof.line for proof in grown if is_large_gradient(proof.report.origin, survey)}
-    return proofs if len(echoes) == len(grown) else [proof for proof in proofs if proof.line not in echoes]
+    grown = [failure for failure in failures if failure.has_grown]
+    consequences = {failure.line for failure in grown if is_large_gradient(failure.report.origin, survey)}
+    return (
+        failures
+        if len(consequences) == len(grown)
+        else [failure for failure in failures if failure.line not in consequences]
+    )

@@ -182,7 +182,39 @@ def test_data_that_leaves_the_domain_of_its_own_function_gets_a_note_only():
     proven(growth, X[0, :1], returns, bounds={"x": (-1, None)})
 
 
-def test_an_infinity_that_is_meant_is_no_finding():
+def _with_intercept(params, x):
+    return jnp.log(jnp.square(x).sum(1)) + 1 / (1e-3 * x[:, 0] + x[:, 0]) + x @ params  # guilty
+
+
+def test_entries_that_never_vary_are_left_alone_and_mentioned():
+    ones = np.ones((8, 1), np.float32)
+    result = assert_clean(jax.jit(_with_intercept), X[0], np.c_[ones, X[:, 1:]])
+    assert "entries of x are the same in every row" in result.notes[0]
+    proven(jax.jit(_with_intercept), X[0], np.c_[ones + 0.01 * X[:, :1], X[:, 1:]])
+
+
+def test_the_other_entries_of_such_a_leaf_still_change():
+    def project(points):
+        return points[..., :2] / points[..., 2:3] / points[..., 3:]  # guilty
+
+    points = np.concatenate([normal(2, 5, 3), np.ones((2, 5, 1), np.float32)], -1)
+    finding = proven(project, points)
+    assert (
+        finding.inputs[0][0][..., 3] == 1
+    ).all() and "but for the entries that never vary" in finding.trigger
+
+
+def test_a_nan_that_only_decides_an_integer():
+    def choose(x, weights):
+        return jnp.argmax(x * weights / weights.sum())
+
+    (finding,) = audited(choose, X[:, 0], 2 + X[:, 1] ** 2).findings
+    assert (finding.origin.cause, finding.trigger) == ("0/0", "weights is all zeros") and "argmax" in str(
+        finding
+    )
+
+
+def test_an_infinity_that_is_intended_is_no_finding():
     assert_clean(lambda x, mask: jnp.where(mask, x, -jnp.inf), X, np.ones((8, 3), bool))
 
 

@@ -1,5 +1,6 @@
 """The options of `audit`, and its result."""
 
+import functools
 import json
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import stablenum as sn
-from stablenum._audit.trials import Trials
+from stablenum._audit.runs import Runs
 from tests.audit.support import WEIGHTED, assert_clean, audited, normal, proven, weighted_mean
 
 LINE = f"support.py:{weighted_mean.__code__.co_firstlineno + 1}"
@@ -37,7 +38,7 @@ def test_a_lone_scalar_is_fixed_until_it_has_bounds():
     def cooled(x, temperature):
         return x / temperature  # guilty
 
-    assert_clean(cooled, WEIGHTED[0], 0.7)
+    assert assert_clean(cooled, WEIGHTED[0], 0.7).fixed == ("temperature",)
     assert proven(cooled, WEIGHTED[0], 0.7, bounds={"temperature": (0, 1)}).trigger == "temperature is 0"
 
 
@@ -56,11 +57,30 @@ def test_the_seed_decides_the_rows():
     np.testing.assert_array_equal(first.inputs[0], again.inputs[0])
 
 
-def test_a_spent_budget_is_said_and_warned_of():
+def test_a_search_that_the_budget_ends_is_not_ok():
     result = audited(weighted_mean, *WEIGHTED, budget=0)
-    assert (result.ok, result.complete, result.runs) == (True, False, 1)
-    with pytest.warns(UserWarning, match="budget of 0 s ended the search"):
+    assert (result.ok, result.complete, result.findings, result.runs) == (False, False, (), 1)
+    with pytest.raises(AssertionError, match="budget of 0 s ended the search"):
         result.throw()
+
+
+def test_a_search_in_which_no_changed_input_ran_is_not_ok():
+    result = audited(weighted_mean, *WEIGHTED, valid=lambda *args: np.array_equal(args, WEIGHTED))
+    assert not result.ok and "No changed input could be run" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    "ends", [(WEIGHTED[1].min(), WEIGHTED[1].max()), jnp.array([0.1, 9]), np.array([0.1, 9])]
+)
+def test_bounds_may_be_arrays(ends):
+    assert_clean(weighted_mean, *WEIGHTED, bounds={"weights": ends})
+
+
+def test_an_array_that_a_partial_binds_is_changed_or_mentioned():
+    x, weights = WEIGHTED
+    assert proven(functools.partial(weighted_mean, weights=weights), x).trigger == "weights is all zeros"
+    result = audited(functools.partial(lambda weights, x: weighted_mean(x, weights), weights), x)
+    assert "binds by position" in result.notes[0]
 
 
 @pytest.mark.parametrize("budget", [None, 0])
@@ -75,19 +95,20 @@ def test_a_failure_that_is_not_explained_in_time_is_no_second_finding(monkeypatc
     def two(x, weights):
         return weighted_mean(x, weights), 1 / x
 
-    def explain_once(trials, failed):
-        monkeypatch.setattr(Trials, "explain", lambda *_: sn.Report(outputs=("out",), notes=("Too late.",)))
-        return explain(trials, failed)
+    def explain_once(runs, failed):
+        monkeypatch.setattr(Runs, "explain", lambda *_: sn.Report(outputs=("out",), notes=("Too late.",)))
+        return explain(runs, failed)
 
-    explain = Trials.explain
-    monkeypatch.setattr(Trials, "explain", explain_once)
+    explain = Runs.explain
+    monkeypatch.setattr(Runs, "explain", explain_once)
     result = audited(two, *WEIGHTED)
     assert len(result.findings) == 1 and "no origin was found. Too late." in result.notes[0]
+    assert not result.complete
 
 
 def test_more_of_a_change_that_failed_is_not_replayed(monkeypatch):
-    explain, replays = Trials.explain, []
-    monkeypatch.setattr(Trials, "explain", lambda *args: replays.append(1) or explain(*args))
+    explain, replays = Runs.explain, []
+    monkeypatch.setattr(Runs, "explain", lambda *args: replays.append(1) or explain(*args))
     assert not audited(lambda x: 1 / x, 3 * normal(8, 3)).ok
     assert len(replays) == 2  # One zero, and zeros in the other rows. Not its column, nor all zeros.
 
@@ -125,12 +146,12 @@ def test_a_step_that_cannot_be_traced():
         sn.audit(lambda x: float(x.sum()), WEIGHTED[0])
 
 
-def test_a_ref_is_refused():
-    def step(total, x):
-        total[...] += x.sum()
+def test_a_ref_is_checked_and_stays_as_it_was():
+    def step(total, x, weights):
+        total[...] += weighted_mean(x, weights)
 
-    with pytest.raises(TypeError, match=r"jax\.Ref"):
-        sn.audit(step, jax.new_ref(0.0), WEIGHTED[0])
+    (finding,) = audited(step, total := jax.new_ref(0.0), *WEIGHTED).findings
+    assert (finding.report.outputs, total[...]) == (("total",), 0)
 
 
 def test_throw_says_where_when_and_what_was_tried(faulty):

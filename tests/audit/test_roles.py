@@ -22,7 +22,7 @@ LAYER, TX = {"m": SQUARE, "v": VECTOR}, optax.adam(0.1)
 def check(fn, args, batched, **expected):
     """Each input must match a pattern of the role that it gets."""
     step = Step(fn, Policy())
-    layout, arrays, _ = step.flatten(step.bind(args, {}))
+    layout, arrays, *_ = step.flatten(step.bind(args, {}))
     traced = step.trace(layout, arrays)
     with compilations() as compiled:
         roles = guess_roles(traced)
