@@ -10,6 +10,7 @@ import pytest
 from keras import layers, ops
 
 import stablenum as sn
+from stablenum._guard import backlog
 from tests.support import all_finite, assert_close, finish, four_devices, start_python
 
 KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
@@ -159,11 +160,127 @@ def test_skip_trains_as_if_the_batch_were_not_there(compiled, capsys):
     assert guard.skipped == (BAD, BAD + 9) and printed.count("sqrt at 0") == 1 and "1 of 9" in printed
 
 
-def test_a_first_batch_that_is_dropped_still_has_logs():
-    seen = []
-    log = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: seen.append(logs["loss"]))
-    fit(build(), PADDED[BAD * BATCH :], Y[BAD * BATCH :], sn.keras.Guard(skip=True), log)
-    assert seen[0] == 0 < seen[1]
+def test_a_first_batch_that_is_dropped_has_no_loss_and_does_not_spoil_the_epoch():
+    seen, rows = [], slice(BAD * BATCH, None)
+    log = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: seen.append(float(logs["loss"])))
+    history = fit(build(), PADDED[rows], Y[rows], sn.keras.Guard(skip=True), log, epochs=2)
+    assert history == fit(build(), X[rows][BATCH:], Y[rows][BATCH:], epochs=2)
+    # In a later epoch the logs are the latest real ones, or else `TerminateOnNaN` would end the run.
+    assert np.isnan(seen[0]) and seen[4] == seen[3] and min(seen[1:]) > 0
+
+
+@pytest.mark.parametrize("options", [{"skip": True}, {"on_error": id}], ids=["skip", "on_error"])
+@pytest.mark.parametrize("steps", [1, 2])
+def test_the_metrics_of_no_batch_are_nan(options, steps):
+    model, bad = build(metrics=["mae"], steps_per_execution=steps), (np.nan * X[:8], Y[:8])
+    guard, seen = sn.keras.Guard(budget=0, **options), []
+    earlier = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: seen.append(dict(logs)))
+    fit(model, *bad, earlier, guard, validation_data=bad)
+    assert list(seen[0]) == ["loss", "mae", "val_loss", "val_mae"] and np.isnan(list(seen[0].values())).all()
+    assert np.isnan(model.evaluate(*bad, verbose=0, callbacks=[guard])).all()
+    assert all_finite([variable.value for variable in model.metrics_variables])
+
+
+def test_skip_raises_once_it_is_out_of_patience():
+    x = np.where(np.isin(np.arange(36) // BATCH, [0, 1, 3, 4, 5])[:, None], np.nan, X)
+    error = fail(build(), x, Y, guard := sn.keras.Guard(skip=True, patience=2, budget=0))
+    assert (error.step, guard.skipped) == (5, (0, 1, 3, 4)) and "stopped learning" in error.__notes__[-1]
+
+
+@pytest.mark.parametrize("method", ["fit", "evaluate", "predict"])
+def test_two_guards_are_refused(method):
+    model = build(optimizer=keras.optimizers.SGD(use_ema=True))
+    before, args = model.get_weights(), (X,) if method == "predict" else (X, Y)
+    with pytest.raises(ValueError, match="holds two"):
+        getattr(model, method)(*args, verbose=0, callbacks=[sn.keras.Guard(), sn.keras.Guard(skip=True)])
+    assert_close(model.get_weights(), before, 0, 0)
+    getattr(model, method)(*args, verbose=0, callbacks=[sn.keras.Guard()])
+
+
+@pytest.mark.parametrize(
+    ("compiled", "guarded"),
+    [({}, {"skip": True}), ({}, {"lag": 9}), ({"steps_per_execution": 4}, {}), ({"run_eagerly": True}, {})],
+    ids=["skip", "lag", "steps_per_execution", "eager"],
+)
+def test_predict(compiled, guarded):
+    def predict(x, *callbacks):
+        return model.predict(x[:-1], BATCH, verbose=0, callbacks=list(callbacks))
+
+    model = build(lambda: layers.Lambda(lambda x: x / x, name="ratio"), layers.BatchNormalization, **compiled)
+    guard = sn.keras.Guard(ignore="*/learning_rate", **guarded)
+    want = predict(X)
+    np.testing.assert_array_equal(predict(X, guard), want)
+    with pytest.raises(sn.NonFiniteError) as caught:
+        predict(PADDED, guard)
+    report = caught.value.report
+    assert (report.step, report.outputs, report.origin.scope) == (BAD, ("out/outputs",), "ratio")
+    assert "batch 6 of the prediction" in caught.value.__notes__[0]
+    np.testing.assert_array_equal(predict(X), want)
+
+
+def test_predict_with_on_error_several_outputs_and_no_compile():
+    x, errors = keras.Input((3,)), []
+    model = keras.Model(x, {"log": ops.log(ops.abs(x)), "dense": layers.Dense(2)(x)})
+    got = model.predict(PADDED, BATCH, verbose=0, callbacks=[sn.keras.Guard(on_error=errors.append)])
+    jax.tree.map(np.testing.assert_array_equal, got, model.predict(PADDED, BATCH, verbose=0))
+    assert [(error.step, error.report.outputs) for error in errors] == [(BAD, ("out/outputs/log",))]
+
+
+def test_under_lag_no_checkpoint_gets_unchecked_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(backlog, "_is_ready", lambda call: False)  # As on a device that is far behind.
+    model, path = build(), tmp_path / "last.weights.h5"
+    save = keras.callbacks.ModelCheckpoint(path, save_weights_only=True, save_freq=2)
+    assert fail(model, PADDED, Y, save, sn.keras.Guard(lag=5)).step == BAD
+    assert not {"state_sync", "jax_state_sync"} & set(vars(model))
+    model.load_weights(path)
+    assert_same(model, trained_on(slice(4 * BATCH)))
+
+
+def test_an_evaluation_after_a_failed_fit_counts_from_zero():
+    model, guard, x = build(), sn.keras.Guard(budget=0), np.where(PADDED == 0, np.nan, X)
+    fail(model, X, Y, guard, validation_data=(x, Y))
+    with pytest.raises(sn.NonFiniteError) as caught:
+        model.evaluate(x, Y, BATCH, verbose=0, callbacks=[guard])
+    assert caught.value.step == BAD
+
+
+def test_a_side_effect_happens_once_for_each_batch_under_steps_per_execution():
+    def tap(x):
+        jax.debug.callback(fired.append, x[0, 0])
+        return x
+
+    fired, model = [], build(lambda: layers.Lambda(tap, output_shape=(1,)), steps_per_execution=3)
+    fit(model, X, Y)
+    jax.effects_barrier()
+    fired.clear()
+    fit(model, PADDED, Y, sn.keras.Guard(skip=True))
+    jax.effects_barrier()
+    assert len(fired) == 9
+
+
+@pytest.mark.parametrize("ending", ["all are dropped", "the handler stops", "the handler raises later"])
+def test_averages_replace_the_weights_only_after_a_fit_that_has_learnt(ending):
+    def handle(error):
+        model.stop_training = True
+        if "raises" in ending:
+            raise KeyError
+
+    model = build(optimizer=keras.optimizers.SGD(use_ema=True))
+    want = (trained_on(slice(BAD * BATCH)) if "later" in ending else model).get_weights()
+    guard = sn.keras.Guard(budget=0, **({"skip": True} if "dropped" in ending else {"on_error": handle}))
+    with contextlib.suppress(KeyError):
+        fit(model, PADDED if "later" in ending else 0 * X, Y, guard)
+    assert_close(model.get_weights(), want)
+
+
+def test_a_healthy_fit_ends_with_the_averages_also_in_an_except_clause():
+    model, plain = (build(optimizer=keras.optimizers.SGD(use_ema=True)) for _ in range(2))
+    try:
+        fit(model, 0 * X, Y, sn.keras.Guard(budget=0))
+    except sn.NonFiniteError:
+        fit(model, X, Y, sn.keras.Guard(), epochs=2)
+    fit(plain, X, Y, epochs=2)
+    assert_same(model, plain)
 
 
 def test_on_error_may_set_the_weights_and_stop_the_run():
@@ -178,7 +295,7 @@ def test_on_error_may_set_the_weights_and_stop_the_run():
 
 
 @pytest.mark.slow
-def test_repair_gives_the_padding_a_zero_slope():
+def test_repair_gives_the_padding_a_zero_gradient():
     class Safe(layers.Layer):
         def call(self, x):
             return sn.safe_norm(x, axis=-1, keepdims=True)

@@ -287,7 +287,7 @@ class AuditSearch:
         if lines:
             places = render.some_paths([render.place(*line) for line in dict.fromkeys(lines)])
             self._notes.append(
-                f"No input was moved towards the singular points of the operations at {places}, as they {reason}."
+                f"No input was moved to a singular point of the operations at {places}, as they {reason}."
             )
 
     # The result.

@@ -1,6 +1,7 @@
-"""A Keras model's train or test step, as a function whose arguments and results have Keras's paths.
+"""A Keras model's train, test or predict step, as a function whose arguments and results have Keras's paths.
 
-All that relies on the inside of Keras's JAX trainer is here. `tests/test_keras.py` tries each part.
+All that relies on the inside of Keras's JAX trainer is here and in `hooks.py`.
+`tests/test_keras.py` tries each part.
 """
 
 from __future__ import annotations
@@ -9,15 +10,15 @@ import collections
 import contextlib
 import itertools
 import operator
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
 from stablenum._marks import mark
 from stablenum._stabilize import stabilize
+from stablenum._tree import is_inexact
 
 try:
     import keras
@@ -34,6 +35,7 @@ except ModuleNotFoundError as error:
 Callback = keras.callbacks.Callback
 State = tuple[list[Any], ...]  # As Keras passes it: trainable, other, optimizer's and metrics' variables.
 Named = dict[str, Any]
+Kind = Literal["train", "test", "predict"]
 
 _BATCH = ("x", "y", "sample_weight")
 _LOSS = "compute_loss_and_updates"
@@ -48,7 +50,7 @@ def check_backend() -> None:
         raise RuntimeError(f"sn.keras.Guard needs Keras's JAX backend, not {backend}: set KERAS_BACKEND=jax.")
 
 
-def check_model(model: Any, kind: str) -> None:
+def check_model(model: Any, kind: Kind) -> None:
     maker = f"make_{kind}_function"
     if getattr(getattr(model, maker), "__func__", None) is not getattr(keras.Model, maker):
         raise TypeError(
@@ -58,16 +60,17 @@ def check_model(model: Any, kind: str) -> None:
 
 
 class ModelStep:
-    """The `train_step` or the `test_step` of a model, for `kind` "train" or "test".
+    """The `train_step`, the `test_step` or the `predict_step` of a model.
 
     Attributes:
       paths: for each list of the state, the path of each variable.
-      run: takes the variables by path and a named batch, and returns the new variables and the logs.
+      run: takes the variables by path and a named batch, and returns the new variables and the logs. A
+        prediction returns its outputs, and only the variables that are not trainable.
       scan: does so for `steps_per_execution` stacked batches. None where Keras would not scan either.
     """
 
-    def __init__(self, model: Any, kind: str, state: State, repair: bool) -> None:
-        self._model, self._kind, self._repair = model, kind, repair
+    def __init__(self, model: Any, kind: Kind, state: State, repair: bool) -> None:
+        self._model, self.kind, self._repair = model, kind, repair
         self._keras_function = getattr(model, f"{kind}_function")
         self.paths = _unique_paths(self._variables())
 
@@ -89,7 +92,10 @@ class ModelStep:
         step.__name__ = step.__qualname__ = f"{kind}_step"
         self.run: Any = _Eager(step)
         self.scan: Any = None
-        if model.jit_compile and not model.run_eagerly:
+        is_compiled = model.jit_compile and not model.run_eagerly
+        if is_compiled and kind == "predict":  # It leaves the weights as they are, so nothing is donated.
+            self.run = jax.jit(step)
+        elif is_compiled:
             places = None
             if keras.distribution.distribution() is not None:
                 places = {"logs": None, "variables": {p: x.sharding for p, x in self.name(state).items()}}
@@ -99,12 +105,14 @@ class ModelStep:
 
     def _variables(self) -> list[list[Any]]:
         model = self._model
-        optimizer = [model.optimizer.variables] if self._kind == "train" else []
+        if self.kind == "predict":
+            return [model.trainable_variables, model.non_trainable_variables]
+        optimizer = [model.optimizer.variables] if self.kind == "train" else []
         return [model.trainable_variables, model.non_trainable_variables, *optimizer, model.metrics_variables]
 
     def stands_for(self, model: Any, state: State) -> bool:
         """Keras makes a new function after `compile`, and traces again when a layer has been frozen."""
-        is_same = model is self._model and getattr(model, f"{self._kind}_function") is self._keras_function
+        is_same = model is self._model and getattr(model, f"{self.kind}_function") is self._keras_function
         return is_same and list(map(len, state)) == list(map(len, self.paths))
 
     def name(self, state: Sequence[Sequence[Any]]) -> Named:
@@ -132,18 +140,6 @@ class ModelStep:
         for path, variable in self.name(self._variables()).items():
             variable.assign(variables[path])
 
-    def keep_weights_through(self, error: BaseException) -> None:
-        """Even a `fit` that raises ends by replacing the weights with their averages, which begin as 0."""
-        optimizer = self._model.optimizer
-
-        def finalize(variables: Any) -> None:
-            del vars(optimizer)["finalize_variable_values"]
-            if sys.exception() is not error:
-                optimizer.finalize_variable_values(variables)
-
-        if self._kind == "train" or getattr(self._model, "_eval_epoch_iterator", None) is not None:
-            vars(optimizer)["finalize_variable_values"] = finalize
-
     def current(self) -> Named:
         """Returns what the model's variables hold."""
         return {path: variable.value for path, variable in self.name(self._variables()).items()}
@@ -154,16 +150,27 @@ class ModelStep:
         with keras.StatelessScope(mapping):
             return self._model.get_metrics_result()
 
+    def with_nan_metrics(self, variables: Named) -> Named:
+        """A metric that has seen no batch gives 0, which would pass for the best loss of the run."""
+        floats = [path for path in self.paths[-1] if is_inexact(variables[path])]
+        return variables | {path: variables[path] * jnp.nan for path in floats}
+
+    def with_metrics_of(self, other: Named, variables: Named) -> Named:
+        return variables | {path: other[path] for path in self.paths[-1]}
+
     def _step(self, variables: Named, batch: Named) -> Named:
         data = batch["data"] if "data" in batch else tuple(batch[part] for part in _BATCH if part in batch)
+        if self.kind == "predict":
+            outputs, others = self._model.predict_step(self.state(variables), data)
+            return {"outputs": outputs, "variables": dict(zip(self.paths[1], others, strict=True))}
         with contextlib.ExitStack() as stack:
             if self._repair:
                 stack.enter_context(_repairing(self._model))
-            if self._kind == "train" and isinstance(
+            if self.kind == "train" and isinstance(
                 self._model.optimizer, keras.optimizers.LossScaleOptimizer
             ):
                 stack.enter_context(self._noticing_stalls(variables))
-            logs, state = getattr(self._model, f"{self._kind}_step")(self.state(variables), data)
+            logs, state = getattr(self._model, f"{self.kind}_step")(self.state(variables), data)
         return {"logs": logs, "variables": self.name(state)}
 
     def _noticing_stalls(self, variables: Named) -> contextlib.AbstractContextManager[None]:

@@ -14,7 +14,7 @@ X = normal(8, 3)
 
 
 def rare_time(x, key):
-    return x / jax.random.randint(key, (8, 1), 0, 1500)  # guilty
+    return x / jax.random.randint(key, (8, 1), 0, 1999)  # guilty
 
 
 def gumbel_by_hand(x, key):
