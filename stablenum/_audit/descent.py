@@ -30,7 +30,7 @@ class Point(NamedTuple):
     values: Values
     distance: float
     hits: float
-    slopes: dict[int, Any]
+    gradients: dict[int, Any]
 
 
 def movable(hazard: Hazard, leaves: Leaves, survey: Survey) -> list[Leaf]:
@@ -67,13 +67,13 @@ class Descent:
     def _at(self, group: int, values: Values) -> Point:
         self._runs.seconds_left()
         try:
-            reading, slopes = self._measure(np.int32(group), self._runs.arrays(values))
+            reading, gradients = self._measure(np.int32(group), self._runs.arrays(values))
             gap, hits = map(float, jax.device_get(reading))
         except (RuntimeError, ValueError) as error:
             if not (values and foreign_errors.may_be_from_callback(self._runs.step, error)):
                 raise
             return Point(values, math.inf, 0, {})  # The step's own check refuses these inputs.
-        return Point(values, gap, hits, dict(zip(self._moved, slopes, strict=True)))
+        return Point(values, gap, hits, dict(zip(self._moved, gradients, strict=True)))
 
     def candidates(self, group: int, random: np.random.Generator) -> Iterator[tuple[Sequence[Leaf], Values]]:
         """Yields inputs at the singular point, or so near it that the step's rounding may put them there."""
@@ -91,7 +91,7 @@ class Descent:
 
         def pull(moved: Sequence[Leaf]) -> float:
             size = max(leaf.magnitude for leaf in moved) or 1
-            return size * math.hypot(*(np.linalg.norm(_slope(start, leaf)) for leaf in moved))
+            return size * math.hypot(*(np.linalg.norm(_gradient(start, leaf)) for leaf in moved))
 
         def best(options: Sequence[Sequence[Leaf]], most: int) -> list[Sequence[Leaf]]:
             allowed = [[leaf for leaf in moved if leaf.position in self._movable[group]] for moved in options]
@@ -113,25 +113,27 @@ class Descent:
         return point
 
 
-def _slope(point: Point, leaf: Leaf) -> np.ndarray:
-    return np.nan_to_num(np.asarray(point.slopes[leaf.position]).astype(np.float64), posinf=0, neginf=0)
+def _gradient(point: Point, leaf: Leaf) -> np.ndarray:
+    return np.nan_to_num(np.asarray(point.gradients[leaf.position]).astype(np.float64), posinf=0, neginf=0)
 
 
 def _step(point: Point, moved: Sequence[Leaf], measure: Callable[[Values], Point]) -> Point | None:
     """Newton's step is exact for a linear distance, twice it for a square, and many times it for a tail."""
     here = {leaf: real(point.values.get(leaf.position, leaf.values)) for leaf in moved}
-    slopes = {}
+    gradients = {}
     for leaf, x in here.items():  # An element at its limit takes no part.
-        slope = _slope(point, leaf)
+        gradient = _gradient(point, leaf)
         if leaf.constant_entries is not None:
-            slope = np.where(leaf.constant_entries, 0, slope)
-        slopes[leaf] = np.where(np.where(slope > 0, x <= leaf.limits[0], x >= leaf.limits[1]), 0, slope)
-    if not (steepness := sum(float(np.square(slope).sum()) for slope in slopes.values())):
+            gradient = np.where(leaf.constant_entries, 0, gradient)
+        gradients[leaf] = np.where(
+            np.where(gradient > 0, x <= leaf.limits[0], x >= leaf.limits[1]), 0, gradient
+        )
+    if not (steepness := sum(float(np.square(gradient).sum()) for gradient in gradients.values())):
         return None
 
     def taken(times: float) -> Point | None:
         length = times * point.distance / steepness
-        values = {leaf.position: leaf.nearest(x - length * slopes[leaf]) for leaf, x in here.items()}
+        values = {leaf.position: leaf.nearest(x - length * gradients[leaf]) for leaf, x in here.items()}
         is_admitted = all(leaf.admits(values[leaf.position]) for leaf in moved)
         return measure(point.values | values) if is_admitted else None
 

@@ -35,7 +35,7 @@ class Reading(NamedTuple):
 
 
 def program(step: TracedStep, groups: Sequence[Sequence[Hazard]], moved: Sequence[int]) -> Any:
-    """Returns a jitted `(group, arrays) -> (reading, slopes)`, with a gradient for each input in `moved`."""
+    """Returns a jitted `(group, arrays) -> (reading, gradients)`, with a gradient for each input in `moved`."""
 
     def distance(values: list[jax.Array], group: jax.Array, arrays: list[Any]) -> tuple[jax.Array, Reading]:
         given = dict(zip(moved, values, strict=True))
@@ -43,11 +43,11 @@ def program(step: TracedStep, groups: Sequence[Sequence[Hazard]], moved: Sequenc
         distances.run(step.body, [given.get(i, x) for i, x in enumerate(arrays)])
         return distances.state.distance, distances.state
 
-    def distance_and_slopes(group: jax.Array, arrays: list[Any]) -> tuple[Reading, list[jax.Array]]:
-        slopes, reading = jax.grad(distance, has_aux=True)([arrays[i] for i in moved], group, arrays)
-        return reading, slopes
+    def distance_and_gradients(group: jax.Array, arrays: list[Any]) -> tuple[Reading, list[jax.Array]]:
+        gradients, reading = jax.grad(distance, has_aux=True)([arrays[i] for i in moved], group, arrays)
+        return reading, gradients
 
-    return jax.jit(distance_and_slopes, compiler_options=dict(step.placement.compiler_options))
+    return jax.jit(distance_and_gradients, compiler_options=dict(step.placement.compiler_options))
 
 
 def hits(step: TracedStep, hazards: Sequence[Hazard], arrays: Sequence[Any]) -> jax.Array:

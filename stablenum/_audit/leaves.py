@@ -194,6 +194,11 @@ class Leaf:
         return self.with_constant_entries(np.asarray(x).astype(self.values.dtype))
 
 
+def _is_counter(x: Any) -> bool:
+    dtype = jax.typeof(x).dtype
+    return not np.ndim(x) and (dtype == np.bool_ or jnp.issubdtype(dtype, jnp.integer))
+
+
 def _is_one_or_zero(sizes: np.ndarray) -> bool:
     # Rows that were normalized in bfloat16 are off by up to 2**-8.
     return bool(((abs(sizes - 1) < 1e-2) | (sizes == 0)).all())
@@ -224,7 +229,7 @@ class Leaves:
 
     Attributes:
       batch: the data that shares the batch's leading axis.
-      fixed: the paths of the other inputs, but for the optimizer's state.
+      fixed: the paths of the other inputs, but for the optimizer's state and lone integers.
       notes: what had to be left alone, and why.
     """
 
@@ -250,7 +255,7 @@ class Leaves:
         self.fixed = [
             path
             for i, (path, role) in enumerate(zip(paths, roles, strict=True))
-            if i not in self.at and role is not Role.OPTIMIZER
+            if i not in self.at and role is not Role.OPTIMIZER and not _is_counter(arrays[i])
         ]
         self.parameters = [leaf for leaf in self.at.values() if not leaf.is_data]
         kept = [Role.DATA if i in self.at and self.at[i].is_data else Role.FIXED for i in range(len(arrays))]

@@ -56,7 +56,7 @@ class Audit:
       tried: how many changes of each kind were tried.
       data: the paths of the inputs that were taken for data.
       parameters: those of the inputs that were taken for parameters.
-      fixed: those of the inputs that stayed as they are, but for the optimizer's state.
+      fixed: those of the inputs that stayed as they are, but for the optimizer's state and lone integers.
       notes: what the search could not do, and why.
     """
 

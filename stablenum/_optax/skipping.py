@@ -64,7 +64,7 @@ def apply_or_skip(
     def leave_marks(has_failed: jax.Array, arrays: list[jax.Array]) -> None:
         mark("skip", f"{name}/skipped", [has_failed, *arrays])
         if patience is not None:
-            mark("stall", f"{name}/stalled", [(has_failed | is_spike) & is_out_of_patience, *arrays])
+            mark("stall", f"{name}/stalled", [has_failed & is_out_of_patience, *arrays])
 
     is_finite = on_all_replicas(attempt.is_usable(leave_marks))
     skips = computed_once(~is_finite | is_spike)
@@ -76,7 +76,7 @@ def apply_or_skip(
         inner_state=jax.tree.map(choose, attempt.state, state.inner_state),
         total_skips=jnp.where(skips, optax.safe_increment(state.total_skips), state.total_skips),
         consecutive_skips=jnp.where(skips, optax.safe_increment(state.consecutive_skips), 0),
-        stalled=skips & is_out_of_patience,
+        stalled=~is_finite & is_out_of_patience,
     )
     return jax.tree.map(lambda x: choose(x, jnp.zeros_like(x)), attempt.updates), new_state, is_finite
 

@@ -30,7 +30,7 @@ _LEAST_DEVIATION = 0.1
 # Six deviations estimated from 8 normal samples are exceeded by 1 in 200 others, and from 16 by 1 in 2,000.
 _FEWEST_NORMS = 16
 # The median follows a lasting change after half a window. A longer window waits no more than the default one
-# does, so that the change is accepted before the default `patience` runs out.
+# does, or a window of 2,000 would stop a run from learning for 1,000 steps.
 _LONGEST_WAIT = 64
 
 
@@ -41,7 +41,7 @@ class SkipSpikesState(NamedTuple):
       inner_state: the state of the wrapped transformation.
       total_skips: how many updates were skipped, as spikes or because they were not finite.
       consecutive_skips: how many of the latest updates in a row were.
-      stalled: whether that is more than `patience`.
+      stalled: whether that is more than `patience`, and the latest was not finite.
       total_spikes: how many of the skipped updates were finite spikes.
       deviations: by how many the latest norm was above the median, or 0 if it was not compared.
       log_norms: the logarithms of the latest norms, the newest first.
@@ -107,8 +107,9 @@ def skip_spikes(
         clipped shows no spike.
       threshold: how many deviations make a spike. For normal samples they are standard deviations.
       window: how many norms to compare with. It sets the size of the state.
-      patience: after more than this many skips in a row, of either kind, the state is `stalled`, and `guard`
-        and `checked` report a failure. With None it never stalls.
+      patience: after more than this many skips in a row, an update that is not finite makes the state
+        `stalled`, and `guard` and `checked` report a failure. Spikes alone never do, since a run of them ends
+        by being accepted. With None it never stalls.
 
     Examples:
       >>> import jax, jax.numpy as jnp, optax, stablenum as sn

@@ -234,7 +234,7 @@ def test_a_checkpoint_that_claims_more_than_its_files_can_hold_is_refused(tmp_pa
         sn.load_dump(edit(folder, change))
 
 
-def test_an_honest_array_of_zeros_opens_however_well_it_compresses(tmp_path):
+def test_a_real_array_of_zeros_opens_however_well_it_compresses(tmp_path):
     folder = begin_dump(tmp_path, sn.Report(step=0), ((np.zeros(2**25, np.float32),), {}), About("f", [], {}))
     assert sn.load_dump(folder).inputs[0][0].shape == (2**25,)
 

@@ -125,7 +125,7 @@ def test_replicas_decide_alike(style, bad):
     np.testing.assert_array_equal(totals, np.full(4, -5))
 
 
-def test_guard_raises_for_a_stall_of_either_kind():
+def test_guard_raises_for_a_stall_and_not_for_a_spike():
     tx, w = sn.skip_spikes(SGD, window=8, patience=0), jnp.ones(2)
     state, _ = run(tx, np.ones(8, np.float32))
 
@@ -134,7 +134,8 @@ def test_guard_raises_for_a_stall_of_either_kind():
 
     report = failure(step, state, -w).report
     assert (report.outputs, report.origin.cause) == (("skip_spikes/stalled",), "sqrt of a negative number")
-    assert failure(step, state, 1e6 * w).report.outputs == ("skip_spikes/stalled",)
+    _, after = sn.guard(step)(state, 1e6 * w)
+    assert (after.total_spikes, after.stalled) == (1, False)
     assert sn.diagnose(step, state, w).ok
 
 
