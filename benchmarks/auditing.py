@@ -31,7 +31,9 @@ def _row(label: str, workload: Workload) -> list[str]:
 
     def cell(has_fault: bool, **options: Any) -> str:
         fresh, results = _uncompiled(step), []
-        seconds = timing.seconds(lambda: results.append(sn.audit(fresh, state, batch, **options)))
+        seconds = timing.seconds(
+            lambda: results.append(sn.audit(fresh, state, batch, budget=None, **options))
+        )
         if results[0].ok == has_fault or not results[0].complete:
             raise RuntimeError(f"{label}: {results[0]}")
         return f"{seconds:.1f} s ({seconds / first:.1f}), {results[0].runs} runs"

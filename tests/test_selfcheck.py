@@ -31,6 +31,7 @@ BREAKAGES = {
         ("_selfcheck.checker.guard", never_searching),
     ),
     training.skipping: ("_selfcheck.training.skip_nonfinite", lambda tx: optax.apply_if_finite(tx, 9)),
+    training.spikes: ("_selfcheck.training.skip_spikes", lambda tx: sn.skip_spikes(tx, threshold=1e3)),
     training.repairs: ("_selfcheck.training.stabilize", lambda function: function),
 }
 

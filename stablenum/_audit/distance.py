@@ -35,7 +35,7 @@ class Reading(NamedTuple):
 
 
 def program(step: TracedStep, groups: Sequence[Sequence[Hazard]], moved: Sequence[int]) -> Any:
-    """Returns a jitted `(group, arrays) -> (reading, gradients)`, with a gradient for each input in `moved`."""
+    """Returns a jitted `(group, arrays) -> (reading, gradients)`, with respect to the inputs at `moved`."""
 
     def distance(values: list[jax.Array], group: jax.Array, arrays: list[Any]) -> tuple[jax.Array, Reading]:
         given = dict(zip(moved, values, strict=True))

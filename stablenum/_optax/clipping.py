@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from stablenum._ops import safe_divide
 from stablenum._optax.options import check_number
-from stablenum._optax.sizes import scaled_norm, working
+from stablenum._optax.sizes import as_arrays, scaled_norm, working
 from stablenum._tree import inexact_leaves, is_inexact
 
 
@@ -34,6 +34,7 @@ def safe_clip_by_global_norm(max_norm: ArrayLike) -> optax.GradientTransformatio
     def update(
         updates: optax.Updates, state: optax.OptState, params: optax.Params | None = None, **extra_args: Any
     ) -> tuple[optax.Updates, optax.OptState]:
+        updates = as_arrays(updates)
         scale, norm = scaled_norm(inexact_leaves(updates))
         limit = jnp.asarray(max_norm).astype(norm.dtype)
         is_within, factor = lax.optimization_barrier((norm / scale <= limit, safe_divide(limit, norm)))

@@ -6,12 +6,18 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 from jax.typing import ArrayLike
 
 from stablenum._dtypes import upcast, working_dtype
 from stablenum._finite import saturating_add
 from stablenum._ops import safe_sqrt
+
+
+def as_arrays(tree: optax.Updates) -> optax.Updates:
+    """Outside `jit` a gradient may hold Python numbers, which must be checked like the rest."""
+    return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, (float, complex)) else x, tree)
 
 
 def working(x: ArrayLike) -> jax.Array:

@@ -12,7 +12,7 @@ from stablenum._finite import count_nonfinite, saturating_add, widen
 from stablenum._marks import mark
 from stablenum._optax.attempt import Attempt, computed_once, on_all_replicas
 from stablenum._optax.options import as_transformation, check_patience
-from stablenum._optax.sizes import total_count
+from stablenum._optax.sizes import as_arrays, total_count
 from stablenum._tree import inexact_leaves, is_inexact
 
 
@@ -114,7 +114,7 @@ def skip_nonfinite(
         params: optax.Params | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, SkipNonfiniteState]:
-        attempt = Attempt(tx, updates, state.inner_state, params, extra_args)
+        attempt = Attempt(tx, as_arrays(updates), state.inner_state, params, extra_args)
         return apply_or_skip("skip_nonfinite", attempt, state, patience, is_spike=False)[:2]
 
     return optax.GradientTransformationExtraArgs(lambda params: initial_skips(tx.init(params)), update)
@@ -145,6 +145,7 @@ def zero_nonfinite() -> optax.GradientTransformationExtraArgs:
         def clean(x: Any) -> Any:
             return jnp.where(jnp.isfinite(widen(x)), x, jnp.zeros_like(x)) if is_inexact(x) else x
 
+        updates = as_arrays(updates)
         zeroed = total_count([count_nonfinite(x) for x in inexact_leaves(updates)])
         return jax.tree.map(clean, updates), ZeroNonfiniteState(
             zeroed, saturating_add(state.total_zeroed, zeroed)

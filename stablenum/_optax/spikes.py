@@ -18,7 +18,7 @@ from jax import lax
 from stablenum._mesh import largest, manual_axes
 from stablenum._optax.attempt import Attempt
 from stablenum._optax.options import as_transformation, check_number, check_patience
-from stablenum._optax.sizes import real_parts, scale_for, sum_of_squares
+from stablenum._optax.sizes import as_arrays, real_parts, scale_for, sum_of_squares
 from stablenum._optax.skipping import SkipNonfiniteState, apply_or_skip, initial_skips
 from stablenum._tree import inexact_leaves
 
@@ -143,7 +143,7 @@ def skip_spikes(
         updates: optax.Updates, state: SkipSpikesState, params: optax.Params | None = None, **extra_args: Any
     ) -> tuple[optax.Updates, SkipSpikesState]:
         recent, seen = jnp.asarray(state.log_norms), jnp.asarray(state.norms_seen)
-        median = _median(recent, seen)
+        updates, median = as_arrays(updates), _median(recent, seen)
         log_norm, is_nonzero = _log_norm(updates, median)
         is_compared = is_nonzero & (seen >= min(_FEWEST_NORMS, recent.size))
         deviations = jnp.where(is_compared, _deviations(log_norm, recent, seen, median), 0)

@@ -68,6 +68,19 @@ def test_record_health_keeps_the_first_bad_step_and_leaf():
     ] == [1, 1, 0, 2]
 
 
+@pytest.mark.parametrize(
+    ("tx", "gradient", "want"),
+    [
+        (sn.skip_nonfinite(optax.identity()), np.nan, 0),
+        (sn.skip_spikes(optax.identity()), np.nan, 0),
+        (sn.zero_nonfinite(), np.inf, 0),
+        (sn.safe_clip_by_global_norm(2.0), 8.0, 2),
+    ],
+)
+def test_a_python_number_is_a_gradient_like_any_other(tx, gradient, want):
+    assert_close(tx.update({"w": gradient}, tx.init({"w": 1.0}))[0], {"w": want})
+
+
 def test_each_lane_of_a_mapped_state_has_its_own_metrics():
     tx = sn.record_health("g")
     lanes = {"a": jnp.array([[3.0, 4.0], [3e30, jnp.nan], [0, 0]]), "b": jnp.array([12.0, 4e30, 0])}

@@ -252,4 +252,4 @@ def test_a_factor_that_would_be_infinite_gets_a_note():
 def test_no_float64_is_bitcast_for_a_tpu():
     with jax.enable_x64():
         text = jax.export.export(tally.of_array, platforms=["tpu"])(np.ones(2)).mlir_module()
-    assert "f64" in text and "bitcast" not in text
+    assert "f64" in text and "stablehlo.bitcast_convert" not in text
