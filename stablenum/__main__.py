@@ -42,8 +42,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(options: argparse.Namespace) -> int:
-    run_options = launch.RunOptions(options.stop, options.dump, options.budget)
-    return launch.run(options.program, options.is_module, run_options)
+    flags = launch.Flags(options.stop, options.dump, options.budget)
+    return launch.run(options.program, options.is_module, flags)
 
 
 def _show(options: argparse.Namespace) -> int:

@@ -218,5 +218,5 @@ def is_out_of_memory(error_text: str) -> bool:
 
 
 def ignores_nan(function: str) -> bool:
-    """Tells whether a function of JAX, by its qualified name, is meant to pass over a NaN."""
+    """Tells whether a function of JAX, by its qualified name, is designed to pass over a NaN."""
     return function.lstrip("_").startswith(("nan", "fmin", "fmax"))

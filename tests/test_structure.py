@@ -40,7 +40,7 @@ def test_no_code_path_is_the_cpus_own():
     """Most machines that run these tests have only a CPU, so what an accelerator runs must be the same."""
     allowed = {
         "_ops/shortcut.py",  # Its tests run the safe functions both ways.
-        "_replay/kernels.py",  # Compiler flags.
+        "_replay/host/kernels.py",  # Compiler flags.
         "_ranges/meter.py",  # Compiler flags.
         "_selfcheck/table.py",  # It prints the platform.
         "_selfcheck/training.py",  # The size of a model.

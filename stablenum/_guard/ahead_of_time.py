@@ -34,7 +34,7 @@ class Stage:
         return self._finish(self._stage.compile(*given, **options), compiler_options or {})
 
 
-class Signature:
+class LoweredCall:
     """The call that a step was lowered for. An executable takes it less its static arguments."""
 
     def __init__(self, step: Step, inputs: Inputs) -> None:

@@ -17,8 +17,9 @@ from stablenum import _compat, _finite
 from stablenum._finite import Severity
 from stablenum._guard import donation, monitor
 from stablenum._mesh import largest, manual_axes, vary
-from stablenum._replay import compiled, findings, tags
-from stablenum._replay.compiled import Followed, Query, Read
+from stablenum._replay import findings, tags
+from stablenum._replay.compiled import programs
+from stablenum._replay.compiled.programs import Followed, Query, Read
 from stablenum._replay.describe import Fault, describe
 from stablenum._replay.replay import Options, Replay, ReplayInputs
 from stablenum._report.origin import Origin
@@ -241,7 +242,7 @@ def _failures(checks: Sequence[Check], outs: list[jax.Array], alarms: jax.Array)
 
 def _locate(replay: Replay, ok: jax.Array, inputs: ReplayInputs) -> Located:
     """After a failure, two runs: one finds the site, and one its element."""
-    follow = jax.jit(functools.partial(compiled.follow, replay, Options(), False))
+    follow = jax.jit(functools.partial(programs.follow, replay, Options(), False))
 
     def query(*args: Any, **kwargs: Any) -> Query:
         return vary(jax.tree.map(jnp.asarray, Query(*args, **kwargs)))
@@ -258,7 +259,7 @@ def _locate(replay: Replay, ok: jax.Array, inputs: ReplayInputs) -> Located:
     def run() -> Located:
         first = query()
         _, followed = lax.fori_loop(0, 2, next_run, (first, blank(follow.eval_shape(first, inputs))))
-        read = compiled.read(replay, Options(), frozenset(replay.sites.all), None, followed.target(), inputs)
+        read = programs.read(replay, Options(), frozenset(replay.sites.all), None, followed.target(), inputs)
         return vary(Located(followed, read))
 
     # The step's collectives need every shard, so all run the replay if any failed.

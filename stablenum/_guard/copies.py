@@ -13,7 +13,7 @@ from stablenum._step.traced import Check, TracedStep
 
 
 @dataclasses.dataclass
-class Sources:
+class InfinitySources:
     """Where an infinity in one checked array can come from.
 
     Attributes:
@@ -34,12 +34,12 @@ class Copies:
 
     def __init__(self, step: TracedStep) -> None:
         self._step, self.sites = step, Sites(step.body)
-        self._known: dict[Check, Sources] = {}
+        self._known: dict[Check, InfinitySources] = {}
 
-    def sources(self, check: Check) -> Sources:
+    def sources(self, check: Check) -> InfinitySources:
         if check not in self._known:
             starts = self._step.places(check)
-            found = Sources(computed=not starts)
+            found = InfinitySources(computed=not starts)
             for place in dataflow.backward(starts, self._copied_from):
                 self._note(place, found)
             self._known[check] = found
@@ -51,7 +51,7 @@ class Copies:
         may_copy = passes_copies(node, self.sites.constants[node]) or is_opaque(node)
         return [source for source in dataflow.operands(node) if may_copy and holds_floats(source.atom.aval)]
 
-    def _note(self, place: Place, found: Sources) -> None:
+    def _note(self, place: Place, found: InfinitySources) -> None:
         sites, body = self.sites, place.body
         if place.is_constant:
             found.written |= read_severities([place.constant]) != [Severity.FINITE]

@@ -101,7 +101,7 @@ class Guard(Generic[P, R]):
 
     def _stage(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ahead_of_time.Stage:
         step, inputs = self._runner.step.unbound(), self._runner.step.bind(args, kwargs)
-        signature = ahead_of_time.Signature(step, inputs)
+        signature = ahead_of_time.LoweredCall(step, inputs)
 
         def finish(compiled: Any, options: Mapping[str, Any]) -> _CompiledGuard:
             return _CompiledGuard(compiled, self._settings, signature, options)
@@ -126,7 +126,7 @@ class _CompiledGuard(Guard[..., Any]):
         self,
         compiled: Any,
         settings: Settings,
-        signature: ahead_of_time.Signature,
+        signature: ahead_of_time.LoweredCall,
         options: Mapping[str, Any],
     ) -> None:
         super().__init__(compiled, settings, signature.runner(compiled, options, settings))

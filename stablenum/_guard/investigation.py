@@ -14,7 +14,7 @@ from stablenum._guard.settings import Settings
 from stablenum._guard.trials import Trials
 from stablenum._mesh import shared_mesh
 from stablenum._replay.clock import Clock
-from stablenum._replay.loop_log import LoopLog
+from stablenum._replay.host.loop_log import LoopLog
 from stablenum._replay.replay import RAISED
 from stablenum._replay.search import Failure, undisturbed
 from stablenum._report.report import NonFiniteError, Report, SpikeWarning

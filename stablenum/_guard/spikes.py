@@ -132,7 +132,7 @@ _NORM_QUERIES = Fix(
 )
 _BAD_BATCH = Fix(
     Action.CHANGE_TRAINING,
-    "One bad batch can spoil the optimizer's state for thousands of steps. Check that data, and either wrap "
+    "One bad batch can ruin the optimizer's state for thousands of steps. Check that data, and either wrap "
     "the optimizer in sn.skip_spikes or clip the gradient with sn.safe_clip_by_global_norm.",
 )
 

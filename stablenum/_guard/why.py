@@ -7,7 +7,7 @@ from stablenum._guard.examples import Fails
 from stablenum._guard.plan import Plan
 from stablenum._guard.recorder import Recorder
 from stablenum._guard.trials import Trials
-from stablenum._replay.loop_log import LoopLog
+from stablenum._replay.host.loop_log import LoopLog
 from stablenum._report import hints
 from stablenum._report.diagnosis import Action, Cause
 from stablenum._report.history import History

@@ -22,7 +22,7 @@ _PREPARATION = ("convert_element_type", "broadcast_in_dim", "pvary")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Place:
+class _StackFacts:
     """What an equation's traceback says.
 
     Attributes:
@@ -36,7 +36,7 @@ class _Place:
     in_builtin_rule: bool
 
 
-def _place(node: Node) -> _Place:
+def _place(node: Node) -> _StackFacts:
     traceback = node.eqn.source_info.traceback
     anchor: list[Any] = []
     in_rule = builtin = False
@@ -47,7 +47,7 @@ def _place(node: Node) -> _Place:
         elif anchor and _compat.calls_derivative_rule(source.module_of(code.co_filename), code.co_name):
             in_rule, anchor = True, []
             builtin |= _compat.calls_builtin_rule(code.co_name)
-    return _Place(tuple(anchor), in_rule, builtin)
+    return _StackFacts(tuple(anchor), in_rule, builtin)
 
 
 class Phases:

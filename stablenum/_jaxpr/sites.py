@@ -1,4 +1,4 @@
-"""Numbers the places where a fault can be born, in program order and before anything is traced."""
+"""Numbers the places where a fault can be produced, in program order and before anything is traced."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ SiteKind = Literal["operation", "argument", "closure", "constant", "written"]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Site:
-    """A place where a fault can be born.
+    """A place where a fault can be produced.
 
     Attributes:
       node: the operation whose line the report gives. None for an argument.
@@ -92,7 +92,7 @@ class Sites:
         self._number(body, [None] * len(body.invars))
 
     def argument(self, body: Body, i: int) -> Site:
-        """Returns the site of an argument. One with no floats has no number, as no fault is born there."""
+        """Returns the site of an argument. One with no floats cannot go bad, and has no number."""
         return self.arguments.get(i) or Site(-1, "argument", None, i, body.invars[i].aval, ())
 
     def _add(self, kind: SiteKind, node: Node | None, slot: int, aval: Any) -> Site:
@@ -201,8 +201,8 @@ def _constant(value: Any, role: str, place: Body | Node | None, var: Any) -> _Co
     # A closed-over array of nothing but zeros and infinities is a mask that somebody wrote.
     if role == "closure" and (has_nan or data[np.isfinite(data)].any()):
         return _Constant("closure", reader, data)
-    guilty = has_nan or source.written_by_library(reader, default=role == "operand")
-    return _Constant("constant" if guilty else "written", reader, data)
+    responsible = has_nan or source.written_by_library(reader, default=role == "operand")
+    return _Constant("constant" if responsible else "written", reader, data)
 
 
 def _keeps_constant(node: Node) -> bool:

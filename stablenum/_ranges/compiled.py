@@ -15,7 +15,7 @@ from stablenum._mesh import manual_axes, vary
 from stablenum._ranges import probe, tally
 from stablenum._ranges.probe import Probe
 from stablenum._ranges.tally import Tally
-from stablenum._replay.kernels import ForHost
+from stablenum._replay.host.kernels import ForHost
 
 Probes = Mapping[Node, Sequence[Probe]]
 

@@ -23,8 +23,8 @@ from stablenum._ranges.compiled import Part, Probes
 from stablenum._ranges.meter import Meter
 from stablenum._ranges.probe import Probe
 from stablenum._ranges.tally import Tally
-from stablenum._replay import host_kernels, kernels
-from stablenum._replay.kernels import ForHost, Region
+from stablenum._replay.host import functions, kernels
+from stablenum._replay.host.kernels import ForHost, Region
 from stablenum._replay.replay import Replay
 
 # Compiling an operation with its tally takes about as long as running it this often from the host.
@@ -92,7 +92,7 @@ class MeasuredRun(Evaluator):
     def constrain(self, boxes: list[Any], shardings: Sequence[Any] | None) -> list[Any]:
         def constrain(x: Any, sharding: Any) -> Any:
             is_given = isinstance(sharding, jax.NamedSharding)
-            return self._meter.compute(host_kernels.constrain, sharding, x, None)[0] if is_given else x
+            return self._meter.compute(functions.constrain, sharding, x, None)[0] if is_given else x
 
         return list(map(constrain, boxes, shardings)) if shardings else boxes
 
@@ -123,7 +123,7 @@ class MeasuredRun(Evaluator):
         consts, carry, xs = boxes[:fixed], boxes[fixed : fixed + carried], boxes[fixed + carried :]
         ys: list[Any] = [None] * length
         for index in reversed(range(length)) if node.eqn.params["reverse"] else range(length):
-            rows = [self._meter.compute(host_kernels.row, None, x, np.int32(index)) for x in xs]
+            rows = [self._meter.compute(functions.row, None, x, np.int32(index)) for x in xs]
             outs = self._once(body, [*consts, *carry, *rows], index)
             carry, ys[index] = outs[:carried], outs[carried:]
         return [*carry, *(self._meter.compute(_stack, None, list(rows)) for rows in zip(*ys, strict=True))]
@@ -135,7 +135,7 @@ class MeasuredRun(Evaluator):
         in_step = not (self._meter.region or test.outvars[0].aval.ndim)
         while in_step and self._trips[node] < MOST_TRIPS:
             (going,) = self._once(test, node.operands_of(test, boxes), done)
-            if not self._meter.read(host_kernels.extremes, None, going)[0]:
+            if not self._meter.read(functions.extremes, None, going)[0]:
                 return boxes[fixed:]
             boxes = [*boxes[:fixed], *self._once(body, node.operands_of(body, boxes), done)]
             self._trips[node] += 1
@@ -143,7 +143,7 @@ class MeasuredRun(Evaluator):
         return self._compiled(node, boxes, done)
 
     def cond(self, node: Node, boxes: list[Any]) -> list[Any]:
-        low, high = self._meter.read(host_kernels.extremes, None, boxes[0])
+        low, high = self._meter.read(functions.extremes, None, boxes[0])
         return self.run(node.bodies[low], boxes[1:]) if low == high else self._compiled(node, boxes)
 
     def shard_map(self, node: Node, boxes: list[Any]) -> list[Any]:

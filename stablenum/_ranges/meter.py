@@ -21,7 +21,7 @@ from stablenum._primitives import Kind
 from stablenum._ranges import probe, tally
 from stablenum._ranges.probe import Probe
 from stablenum._ranges.tally import Tally
-from stablenum._replay.kernels import Kernel, Kernels, Region, Shards
+from stablenum._replay.host.kernels import Kernel, Kernels, Region, Shards
 from stablenum._replay.rules import Signature
 
 # Up to these numbers of elements, optimizing a kernel takes longer than it could save.

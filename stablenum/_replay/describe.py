@@ -110,7 +110,7 @@ def describe(replay: Replay, fault: Fault) -> Origin:
         argument=argument or None,
         dtype=site.aval.dtype.name,
         shape=tuple(site.aval.shape),
-        count=int(read.born),
+        count=int(read.produced),
         index=index,
         value=value if seen else math.nan,
         operands=facts.operands if seen else (),

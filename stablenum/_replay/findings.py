@@ -1,4 +1,4 @@
-"""The two ways to replay a step, behind one question: what reached each check, and where was it born?"""
+"""The two ways to replay a step, behind one question: what reached each check, and where was it produced?"""
 
 from __future__ import annotations
 
@@ -15,14 +15,16 @@ from stablenum._finite import read_severities
 from stablenum._jaxpr import source
 from stablenum._jaxpr.nodes import Node
 from stablenum._jaxpr.sites import Site
-from stablenum._replay import birthplace, compiled, host_kernels, tags
-from stablenum._replay.compiled import Followed, Query
+from stablenum._replay import tags
+from stablenum._replay.compiled import programs
+from stablenum._replay.compiled.programs import Followed, Query
 from stablenum._replay.describe import Fault
-from stablenum._replay.host import MOST_ORIGINS, Unsuited
-from stablenum._replay.host_control import HostReplay
-from stablenum._replay.kernels import Kernels
+from stablenum._replay.host import functions, upstream
+from stablenum._replay.host.control import HostReplay
+from stablenum._replay.host.kernels import Kernels
+from stablenum._replay.host.operations import MOST_ORIGINS, Unsuited
+from stablenum._replay.host.records import FaultsAtCheck, Memory, Occurrence, RunOptions
 from stablenum._replay.operands import Reader
-from stablenum._replay.records import Aim, Arrival, Birth, Memory
 from stablenum._replay.replay import FAILED, RAISED, Options, Replay, ReplayInputs
 from stablenum._replay.tags import Reached
 from stablenum._step.traced import Check
@@ -31,7 +33,7 @@ from stablenum._text import summary
 _MOST_MASKED = 16
 _TOO_LONG = "A loop ran too long for the replay to order the faults in its late iterations."
 _SKIPPED = (
-    "The replay skipped iterations of a loop in which the same elements stayed bad. If one was mended there "
+    "The replay skipped iterations of a loop in which the same elements stayed bad. If one was fixed there "
     "and went bad again, the origin is a later one."
 )
 
@@ -60,7 +62,7 @@ def inexact_note(node: Node, problem: str) -> str:
     why = f"whose rule failed with {problem}" if problem else "whose elements the replay cannot follow"
     return (
         f"The fault passed through `{node.name}`, {why}. Another fault that "
-        "entered it could be the guilty one."
+        "entered it could be the responsible one."
     )
 
 
@@ -72,7 +74,7 @@ class HostFindings(Findings):
         options: Options,
         inputs: ReplayInputs,
         memory: Memory,
-        aim: Aim,
+        run_options: RunOptions,
     ) -> None:
         avals = [var.aval for node in replay.step.nodes for var in node.eqn.outvars]
         if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
@@ -84,113 +86,121 @@ class HostFindings(Findings):
         kernels = kernels.beside([x for var, x in pairs if id(var) in read])
         self._replay, self._kernels, self._coarse = replay, kernels, options.coarse
         self._start = functools.partial(HostReplay, replay, kernels, options, inputs, memory)
-        self._aim = aim
+        self._run_options = run_options
         self._first = self._run()
-        arrivals = self._first.arrivals
-        self.faulty = {check for check, arrival in arrivals.items() if arrival.faults}
-        self.infinite = {check for check, arrival in arrivals.items() if arrival.worst}
-        self.patterns = {check: a.pattern for check, a in arrivals.items() if a.pattern is not None}
+        at_checks = self._first.at_checks
+        self.faulty = {check for check, at_check in at_checks.items() if at_check.faults}
+        self.infinite = {check for check, at_check in at_checks.items() if at_check.worst}
+        self.patterns = {check: a.pattern for check, a in at_checks.items() if a.pattern is not None}
         self.notes = [_SKIPPED] if self._first.skipped_with_faults and self.faulty else []
-        if FAILED in arrivals:  # It ended early, and has nothing to compare with the real run.
-            self.faulty, self.patterns, self.notes = set(aim.failed), dict.fromkeys(aim.patterned), []
+        if FAILED in at_checks:  # It ended early, and has nothing to compare with the real run.
+            self.faulty, self.patterns, self.notes = (
+                set(run_options.failed),
+                dict.fromkeys(run_options.patterned),
+                [],
+            )
 
     @property
     def is_exact(self) -> bool:
         return not self.notes
 
     def _run(self, **changes: Any) -> HostReplay:
-        run = self._start(dataclasses.replace(self._aim, **changes))
+        run = self._start(dataclasses.replace(self._run_options, **changes))
         run.go()
         return run
 
     def faults(self) -> list[Fault]:
-        reached = _reached(self._first.arrivals.values())
-        if not self._coarse and any(birth.width < birth.site.size for birth in reached):
+        reached = _reached(self._first.at_checks.values())
+        if not self._coarse and any(occurrence.width < occurrence.site.size for occurrence in reached):
             reached = _reached(
-                self._run(numbered=frozenset(birth.maker for birth in reached)).arrivals.values()
+                self._run(numbered=frozenset(occurrence.maker for occurrence in reached)).at_checks.values()
             )
         if not reached:
             return []
         first, *others = self._read(reached, explains_first=not self._coarse)
-        birth, arrivals = next(iter(reached)), self._first.arrivals.values()
-        if birth.inexact:
-            self.notes.append(inexact_note(*birth.inexact))
-        became_nan = any(arrival.worst & tags.NAN for arrival in arrivals if arrival.faults)
-        turned = birth.became_nan_at if became_nan else None
+        occurrence, at_checks = next(iter(reached)), self._first.at_checks.values()
+        if occurrence.inexact:
+            self.notes.append(inexact_note(*occurrence.inexact))
+        became_nan = any(at_check.worst & tags.NAN for at_check in at_checks if at_check.faults)
+        turned = occurrence.became_nan_at if became_nan else None
         return [dataclasses.replace(first, became_nan_at=turned), *others]
 
     def masked(self) -> list[Fault]:
         """Reads the first faults that reach no check, not even behind an earlier one."""
-        arrived = {birth.site for arrival in self._first.arrivals.values() for birth in arrival.faults}
-        candidates: dict[Site, Birth] = {}
-        for birth in self._first.births:
-            if birth.site not in arrived and not _is_deliberate(birth.site):
-                candidates.setdefault(birth.site, birth)
+        arrived = {
+            occurrence.site for at_check in self._first.at_checks.values() for occurrence in at_check.faults
+        }
+        candidates: dict[Site, Occurrence] = {}
+        for occurrence in self._first.occurrences:
+            if occurrence.site not in arrived and not _is_deliberate(occurrence.site):
+                candidates.setdefault(occurrence.site, occurrence)
         while arrived and candidates:
             run = self._run(outranking=frozenset(candidates))
-            arrived = {birth.site for arrival in run.arrivals.values() for birth in arrival.faults} & set(
-                candidates
-            )
-            candidates = {site: birth for site, birth in candidates.items() if site not in arrived}
+            arrived = {
+                occurrence.site for at_check in run.at_checks.values() for occurrence in at_check.faults
+            } & set(candidates)
+            candidates = {site: occurrence for site, occurrence in candidates.items() if site not in arrived}
         faults = self._read(dict.fromkeys(list(candidates.values())[: 2 * _MOST_MASKED], 0))
         return [fault for fault in faults if _is_worth_listing(fault)][:_MOST_MASKED]
 
-    def decisions(self) -> dict[Node, dict[Birth, int]]:
+    def decisions(self) -> dict[Node, dict[Occurrence, int]]:
         """Returns the NaNs that each decision met, less those whose sites have made a check fail anyway."""
-        arrivals = [arrival for check, arrival in self._first.arrivals.items() if check.kind != "skip"]
-        reported = {birth.site for arrival in arrivals for birth in arrival.faults}
+        at_checks = [at_check for check, at_check in self._first.at_checks.items() if check.kind != "skip"]
+        reported = {occurrence.site for at_check in at_checks for occurrence in at_check.faults}
         met = {
             node: {
-                birth: element for birth, element in _reached([arrival]).items() if birth.site not in reported
+                occurrence: element
+                for occurrence, element in _reached([at_check]).items()
+                if occurrence.site not in reported
             }
-            for node, arrival in self._first.decided_on.items()
+            for node, at_check in self._first.decided_on.items()
         }
-        return {node: births for node, births in met.items() if births}
+        return {node: occurrences for node, occurrences in met.items() if occurrences}
 
-    def read(self, birth: Birth, element: int) -> Fault:
-        return self._read({birth: element}, explains_first=not self._coarse)[0]
+    def read(self, occurrence: Occurrence, element: int) -> Fault:
+        return self._read({occurrence: element}, explains_first=not self._coarse)[0]
 
-    def _read(self, elements: dict[Birth, int], explains_first: bool = False) -> list[Fault]:
+    def _read(self, elements: dict[Occurrence, int], explains_first: bool = False) -> list[Fault]:
         if not elements:
             return []
-        keep, first = {birth.maker[0] for birth in elements}, next(iter(elements))
+        keep, first = {occurrence.maker[0] for occurrence in elements}, next(iter(elements))
         if explains_first:
-            keep |= birthplace.ancestors(self._first.events, first.maker[0])
+            keep |= upstream.ancestors(self._first.events, first.maker[0])
         run = self._run(keep=frozenset(keep), stops=True)
         faults = []
-        for birth, element in elements.items():
-            (serial, slot), floor = birth.maker, np.int32(element)
+        for occurrence, element in elements.items():
+            (serial, slot), floor = occurrence.maker, np.int32(element)
             kept, cause = run.kept[serial], run.events[serial].cause
             get = functools.partial(self._kernels.get, region=kept.region, agreed=True)
             if isinstance(cause, Site):
-                read = get(host_kernels.read_source, None)(kept.outs[0], floor)
+                read = get(functions.read_source, None)(kept.outs[0], floor)
             else:
                 reader = Reader.of(self._replay, cause, slot, measures=not self._coarse)
-                read = get(host_kernels.read_result, reader)(
-                    kept.values, kept.outs, kept.call_operands, floor
-                )
+                read = get(functions.read_result, reader)(kept.values, kept.outs, kept.call_operands, floor)
             sharding = None if kept.region else getattr(kept.outs[slot], "sharding", None)
-            faults.append(Fault(birth.site, jax.device_get(read), birth.iteration, sharding))
+            faults.append(Fault(occurrence.site, jax.device_get(read), occurrence.iteration, sharding))
         if explains_first:
-            faults[0] = self._with_birthplace(run, first, faults[0])
+            faults[0] = self._with_operand_source(run, first, faults[0])
         return faults
 
-    def _with_birthplace(self, run: HostReplay, birth: Birth, fault: Fault) -> Fault:
+    def _with_operand_source(self, run: HostReplay, occurrence: Occurrence, fault: Fault) -> Fault:
         read = fault.operands
         try:
-            found = birthplace.Trail(run).birthplace(birth.maker, int(read.element), read.numbers()[1:])
+            found = upstream.Trail(run).operand_source(
+                occurrence.maker, int(read.element), read.numbers()[1:]
+            )
         except Exception as error:  # The origin stands without it.
             self.notes.append(f"The search for where the operand came from failed: {summary(error)}")
             return fault
         return dataclasses.replace(fault, source=found)
 
 
-def _reached(arrivals: Iterable[Arrival]) -> dict[Birth, int]:
-    """Returns the earliest birth of each site that reached a check, with the first element that did."""
-    pairs = [pair for arrival in arrivals for pair in arrival.faults.items()]
-    by_site: dict[Site, tuple[Birth, int]] = {}
-    for birth, element in sorted(pairs, key=lambda pair: (pair[0].number, pair[1])):
-        by_site.setdefault(birth.site, (birth, element))
+def _reached(at_checks: Iterable[FaultsAtCheck]) -> dict[Occurrence, int]:
+    """Returns the earliest occurrence of each site that reached a check, with the first element that did."""
+    pairs = [pair for at_check in at_checks for pair in at_check.faults.items()]
+    by_site: dict[Site, tuple[Occurrence, int]] = {}
+    for occurrence, element in sorted(pairs, key=lambda pair: (pair[0].number, pair[1])):
+        by_site.setdefault(occurrence.site, (occurrence, element))
     return dict(list(by_site.values())[:MOST_ORIGINS])
 
 
@@ -202,7 +212,7 @@ def _is_deliberate(site: Site) -> bool:
 def _is_worth_listing(fault: Fault) -> bool:
     """An infinite input is a mask or a bound."""
     numbers = fault.operands.numbers()
-    return bool(fault.operands.born) and (fault.site.kind == "operation" or numbers[0] != numbers[0])
+    return bool(fault.operands.produced) and (fault.site.kind == "operation" or numbers[0] != numbers[0])
 
 
 class CompiledFindings(Findings):
@@ -213,7 +223,7 @@ class CompiledFindings(Findings):
     ) -> None:
         self._replay, self._jit, self._options, self._inputs = replay, jit, options, inputs
         floats = [inputs.arrays[i] for i in replay.sites.arguments]
-        self._follow = jit(compiled.follow, replay, options, not any(read_severities(floats)))
+        self._follow = jit(programs.follow, replay, options, not any(read_severities(floats)))
         self._counts_iterations, self.notes = 1, []
         self._overview = self._run(-1)
         if is_saturated(replay, self._overview):
@@ -244,7 +254,7 @@ class CompiledFindings(Findings):
         self.notes += notes_on(self._replay, next(iter(runs.values())))
         shardings = self._replay.shardings
         on_sharding = shardings.__setitem__ if self._is_sharded() else None
-        read = self._jit(compiled.read, self._replay, self._options, frozenset(runs), on_sharding)
+        read = self._jit(programs.read, self._replay, self._options, frozenset(runs), on_sharding)
         faults = []
         for site, run in runs.items():
             found = jax.device_get(

@@ -31,15 +31,15 @@ class Operands(NamedTuple):
     """What was read at a site. It has the same shapes for every site, so that a loop can carry it.
 
     Attributes:
-      element: the position of the element that was read, or NEVER if no fault was born there.
-      born: how many were born there.
+      element: the position of the element that was read, or NEVER if no fault was produced there.
+      produced: how many were produced there.
       parts: rows for that element and its operands, with columns for the real and the imaginary part.
       kinds: for each row, whether it is absent, an integer, real or complex.
       peak: log2 of the largest true result of a sum, or NaN if it was not measured.
     """
 
     element: jax.Array
-    born: jax.Array
+    produced: jax.Array
     parts: jax.Array
     kinds: jax.Array
     peak: jax.Array
@@ -134,14 +134,14 @@ def _kind(x: jax.Array) -> int:
 
 @jax.jit
 def _take(out: jax.Array, tag: Tag | None, operands: list[jax.Array], floor: ArrayLike) -> Operands:
-    """Counts the faults born in `out`, and reads the first from `floor` on. A reduction shards well."""
-    born = ~jnp.isfinite(widen(out))
-    born = born if tag is None else born & ~tags.explains(tag, out)
+    """Counts the faults produced in `out`, and reads the first from `floor` on. A reduction shards well."""
+    produced = ~jnp.isfinite(widen(out))
+    produced = produced if tag is None else produced & ~tags.explains(tag, out)
     numbers = [out, *operands][:_ROWS]
     wide = list(map(widen, numbers))
     parts = [part for x in wide for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
     element = tags.elements(out)
-    lanes = [born.astype(jnp.int32), jnp.where(born & (element >= floor), element, NEVER)]
+    lanes = [produced.astype(jnp.int32), jnp.where(produced & (element >= floor), element, NEVER)]
     lanes += [spread_like(part.astype(_widest()), out) for part in parts]
 
     def combine(a: list[jax.Array], b: list[jax.Array]) -> list[jax.Array]:

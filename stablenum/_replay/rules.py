@@ -62,10 +62,10 @@ ELEMENTWISE = Rule(Op(Kind.ELEMENTWISE, "elementwise"), None, False)
 
 
 class SiteRule(NamedTuple):
-    """All that is static about the faults that are born in a result.
+    """All that is static about the faults that are produced in a result.
 
     Attributes:
-      kind: that of its site. None if no fault can be born there.
+      kind: that of its site. None if no fault can be produced there.
       copies: whether an infinity that it inherits stays a mere copy.
       writes: the position of an operand, and the magnitude at which it leaves a written infinity as it is.
     """
@@ -91,7 +91,7 @@ def rules_for(node: Node, sites: Sites) -> tuple[Rule, SiteRule]:
 
 
 class Stamp(NamedTuple):
-    """How a site numbers the faults that are born at it: element i gets `number + stride * i`, and `bits`."""
+    """How a site numbers the faults that it produces: element i gets `number + stride * i`, and `bits`."""
 
     number: ArrayLike
     stride: ArrayLike

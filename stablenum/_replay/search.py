@@ -17,15 +17,16 @@ from stablenum._finite import Severity
 from stablenum._jaxpr import source
 from stablenum._jaxpr.nodes import Node
 from stablenum._jaxpr.sites import Site
-from stablenum._replay import clock, steering
+from stablenum._replay import clock
 from stablenum._replay.clock import Clock, OutOfTime
+from stablenum._replay.compiled import steering
 from stablenum._replay.describe import Fault, at, describe
 from stablenum._replay.findings import CompiledFindings, Findings, HostFindings
-from stablenum._replay.host import MOST_ORIGINS, Unsuited
-from stablenum._replay.host_control import SHORT_STEP, is_long_run
-from stablenum._replay.kernels import Kernels
-from stablenum._replay.loop_log import LoopLog
-from stablenum._replay.records import Aim, Memory
+from stablenum._replay.host.control import SHORT_STEP, is_long_run
+from stablenum._replay.host.kernels import Kernels
+from stablenum._replay.host.loop_log import LoopLog
+from stablenum._replay.host.operations import MOST_ORIGINS, Unsuited
+from stablenum._replay.host.records import Memory, RunOptions
 from stablenum._replay.replay import RAISED, Options, Replay, ReplayInputs
 from stablenum._report import render
 from stablenum._report.origin import DECIDED, Origin
@@ -218,11 +219,13 @@ class OriginSearch:
         ):  # Looking for masked faults changes a loop's rounding, which a long run minds.
             is_long = bool(self.failure.bad) and is_long_run(explainer.replay.body)
             finds_masked = self.finds_masked and not is_long
-        aim = Aim(
+        run_options = RunOptions(
             finds_masked, failed=frozenset(self.failure.bad), patterned=frozenset(self.failure.patterns)
         )
         memory = Memory() if self._memory.logs else self._memory
-        findings = HostFindings(explainer.replay, explainer.kernels, self.options, self.inputs, memory, aim)
+        findings = HostFindings(
+            explainer.replay, explainer.kernels, self.options, self.inputs, memory, run_options
+        )
         if finds_masked:
             self._for_masked = findings
         return findings
@@ -350,11 +353,11 @@ class OriginSearch:
             findings = self._for_masked or self._from_host(finds_masked=True)
             met = findings.decisions()
             for node, paths in self.explainer.steering(self.inputs, met):
-                for birth, element in met[node].items():
-                    if birth.site not in origins:
-                        origin = describe(replay, findings.read(birth, element))
+                for occurrence, element in met[node].items():
+                    if occurrence.site not in origins:
+                        origin = describe(replay, findings.read(occurrence, element))
                         details = {**origin.details, DECIDED: decision_in_words(replay, node, paths)}
-                        origins[birth.site] = dataclasses.replace(origin, details=details)
+                        origins[occurrence.site] = dataclasses.replace(origin, details=details)
                 if len(origins) >= MOST_ORIGINS:
                     break
         except Unsuited as reason:

@@ -27,7 +27,7 @@ _MOST_RUNS = 48
 _ABOVE_ALL = ~NONE  # A run at this tag has no bad operand, so what is bad in it is the operation's own fault.
 
 
-class _Range(NamedTuple):
+class _TagBounds(NamedTuple):
     """For each element of a result, the least and the greatest tag that it may inherit."""
 
     low: Tag
@@ -58,18 +58,18 @@ def measured(
     def next_below(tag: Tag) -> Tag:
         return _largest([jnp.where(own < tag, own, NONE) for own in known])
 
-    def first_range(out: jax.Array, tag: Tag) -> _Range:
+    def first_range(out: jax.Array, tag: Tag) -> _TagBounds:
         if is_bound:
             high, is_open = tag, ~jnp.isfinite(widen(out))
         else:
             is_open = (tag == NONE) & jnp.isnan(widen(out))
             high = jnp.where(is_open, _ABOVE_ALL, tag)
-        return _Range(jnp.where(is_open, jnp.minimum(next_from(jnp.uint32(1)), high), high), high)
+        return _TagBounds(jnp.where(is_open, jnp.minimum(next_from(jnp.uint32(1)), high), high), high)
 
-    def highest_open(ranges: list[_Range]) -> Tag:
+    def highest_open(ranges: list[_TagBounds]) -> Tag:
         return _largest([jnp.where(low < high, high, NONE) for low, high in ranges])
 
-    def narrow(state: tuple[jax.Array, list[_Range]]) -> tuple[jax.Array, list[_Range]]:
+    def narrow(state: tuple[jax.Array, list[_TagBounds]]) -> tuple[jax.Array, list[_TagBounds]]:
         runs, ranges = state
         top = highest_open(ranges)
         bottom = _largest([jnp.where((low < high) & (high == top), low, NONE) for low, high in ranges])
@@ -81,7 +81,7 @@ def measured(
             same, is_inside = _same(tried[slot], outs[slot]), (low < least) & (least <= high)
             low = jnp.where(is_inside & same, jnp.minimum(next_from(least), high), low)
             narrowed.append(
-                _Range(low, jnp.where(is_inside & ~same, jnp.maximum(next_below(least), low), high))
+                _TagBounds(low, jnp.where(is_inside & ~same, jnp.maximum(next_below(least), low), high))
             )
         return runs + 1, vary(narrowed)
 

@@ -14,15 +14,15 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stablenum._run.tally import Tally
+from stablenum._run.totals import Totals
 
 # The jitted functions that these make are ours, or the inside of an `nnx.jit` that is watched as a whole.
 _NOT_WATCHED = ("stablenum", "flax.nnx.transforms.compilation", "jax.")
 
 
-def install(tally: Tally) -> None:
+def install(totals: Totals) -> None:
     patches = {"jax": _patch_jax, "flax.nnx": _patch_nnx}
-    sys.meta_path.insert(0, _AfterImport({name: functools.partial(p, tally) for name, p in patches.items()}))
+    sys.meta_path.insert(0, _AfterImport({name: functools.partial(p, totals) for name, p in patches.items()}))
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -49,35 +49,35 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         return spec
 
 
-def _patch_jax(tally: Tally, jax: Any) -> None:
+def _patch_jax(totals: Totals, jax: Any) -> None:
     jit, primitives = jax.jit, importlib.import_module("jax.extend.core.primitives")
-    jax.jit, jax.pmap = _watching(tally, jit), _watching(tally, jax.pmap)
+    jax.jit, jax.pmap = _watching(totals, jit), _watching(totals, jax.pmap)
     # A loop outside `jit`, such as `fori_loop` or `lax.map`, ends in one of these.
     for primitive in (primitives.scan_p, primitives.while_p):
-        primitive.def_impl(_watching_loops(tally, primitive, jit))
+        primitive.def_impl(_watching_loops(totals, primitive, jit))
 
 
-def _patch_nnx(tally: Tally, nnx: Any) -> None:
-    nnx.jit = _watching(tally, nnx.jit)
+def _patch_nnx(totals: Totals, nnx: Any) -> None:
+    nnx.jit = _watching(totals, nnx.jit)
 
 
 def _caller(depth: int) -> str:
     return sys._getframe(depth + 1).f_globals.get("__name__") or ""
 
 
-def _watching(tally: Tally, transform: Callable[..., Any]) -> Callable[..., Any]:
+def _watching(totals: Totals, transform: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(transform)
     def watching(*args: Any, **options: Any) -> Any:
         made = transform(*args, **options)
         if _caller(1).startswith(_NOT_WATCHED):
             return made
         # With options alone, it has returned a decorator.
-        return Watched(tally, made) if hasattr(made, "lower") else _watching(tally, made)
+        return Watched(totals, made) if hasattr(made, "lower") else _watching(totals, made)
 
     return watching
 
 
-def _watching_loops(tally: Tally, primitive: Any, jit: Callable[..., Any]) -> Callable[..., Any]:
+def _watching_loops(totals: Totals, primitive: Any, jit: Callable[..., Any]) -> Callable[..., Any]:
     plain = primitive.impl
 
     @functools.lru_cache(maxsize=64)
@@ -86,7 +86,7 @@ def _watching_loops(tally: Tally, primitive: Any, jit: Callable[..., Any]) -> Ca
             return primitive.bind(*operands, **dict(params))
 
         loop.__qualname__ = loop.__name__ = primitive.name
-        return Watched(tally, jit(loop))
+        return Watched(totals, jit(loop))
 
     def run(*operands: Any, **params: Any) -> Any:
         from jax.extend import source_info_util
@@ -104,10 +104,10 @@ def _watching_loops(tally: Tally, primitive: Any, jit: Callable[..., Any]) -> Ca
 class Watched:
     """Stands in for a compiled function, and has its attributes."""
 
-    def __init__(self, tally: Tally, compiled: Any, lowered_for: Any = None) -> None:
+    def __init__(self, totals: Totals, compiled: Any, lowered_for: Any = None) -> None:
         functools.update_wrapper(self, compiled, updated=())
         self.__wrapped__ = getattr(compiled, "__wrapped__", compiled)
-        self._tally, self._compiled, self._lowered_for = tally, compiled, lowered_for
+        self._totals, self._compiled, self._lowered_for = totals, compiled, lowered_for
         self._session: Any = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -123,7 +123,7 @@ class Watched:
         if self._session is None:
             from stablenum._run.session import Session
 
-            self._session = Session(self._tally, self._compiled, self._lowered_for)
+            self._session = Session(self._totals, self._compiled, self._lowered_for)
         return self._session.call(args, kwargs, plain)
 
     def lower(self, *args: Any, **kwargs: Any) -> Any:
@@ -162,7 +162,7 @@ class _Lowered:
     def compile(self, *args: Any, **options: Any) -> Watched:
         compiler_options = (*args, options.get("compiler_options"))[0] or {}
         lowered_for = self._watched._compiled, self._inputs, compiler_options
-        return Watched(self._watched._tally, self._lowered.compile(*args, **options), lowered_for)
+        return Watched(self._watched._totals, self._lowered.compile(*args, **options), lowered_for)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_lowered"), name)

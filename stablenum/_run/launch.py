@@ -12,36 +12,36 @@ import types
 from collections.abc import Iterator
 
 from stablenum._run import hooks
-from stablenum._run.tally import RunOptions, Tally
+from stablenum._run.totals import Flags, Totals
 from stablenum._text import say
 
-__all__ = ["RunOptions", "run"]
+__all__ = ["Flags", "run"]
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-def run(program: list[str], is_module: bool, options: RunOptions) -> int:
+def run(program: list[str], is_module: bool, options: Flags) -> int:
     """`program` is the script or the module, and then its arguments. Returns the exit status."""
     program = program[1:] if program[:1] == ["--"] else program
     if problem := _problem(program, is_module, options):
         say(problem)
         return 2
-    tally = Tally(options)
-    atexit.register(lambda: say(tally.last_words()))  # After the program's threads, and its own handlers.
-    hooks.install(tally)
+    totals = Totals(options)
+    atexit.register(lambda: say(totals.last_words()))  # After the program's threads, and its own handlers.
+    hooks.install(totals)
     sys.argv = program
     try:
         _run_module(program[0]) if is_module else _run_script(program[0])
     except SystemExit:
-        if not tally.is_stopped:
+        if not totals.is_stopped:
             raise
     except BaseException as error:
         _hide_our_frames(error)
         sys.excepthook(type(error), error, error.__traceback__)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
-    return int(tally.is_stopped)
+    return int(totals.is_stopped)
 
 
-def _problem(program: list[str], is_module: bool, options: RunOptions) -> str | None:
+def _problem(program: list[str], is_module: bool, options: Flags) -> str | None:
     if not program:
         return "Name the program to run, as in `stablenum run train.py` or `stablenum run -m package.module`."
     if options.budget is not None and not options.budget >= 0:

@@ -13,7 +13,7 @@ from stablenum._guard.measure import measure_anywhere
 from stablenum._jaxpr import source
 from stablenum._report.diagnosis import Cause
 from stablenum._report.report import Report
-from stablenum._run.tally import Tally
+from stablenum._run.totals import Totals
 from stablenum._text import say
 from stablenum._tree import is_inexact
 
@@ -25,27 +25,27 @@ _SHARE, _SECONDS = 0.1, 10.0
 class News:
     """The triage of one function's calls."""
 
-    def __init__(self, tally: Tally) -> None:
-        self._tally, self._began = tally, 0.0
+    def __init__(self, totals: Totals) -> None:
+        self._totals, self._began = totals, 0.0
         self._repeats: dict[object, int] = {}
 
     def wants_search(self, call: Dispatched, outcome: Outcome) -> bool:
-        tally, self._began = self._tally, time.monotonic()
+        totals, self._began = self._totals, time.monotonic()
         kind = call.plan, frozenset(outcome.bad), frozenset(outcome.decisions)
         self._repeats[kind] = repeats = self._repeats.get(kind, 0) + 1
         # Processes must agree, so they go by counts and never by the clock.
-        has_time = call.mesh is None and tally.search_seconds < _SECONDS + _SHARE * (self._began - _STARTED)
-        wanted = (has_time or repeats.bit_count() == 1) and not (tally.reported and _is_given_nan(call))
-        tally.unsearched += not wanted
+        has_time = call.mesh is None and totals.search_seconds < _SECONDS + _SHARE * (self._began - _STARTED)
+        wanted = (has_time or repeats.bit_count() == 1) and not (totals.reported and _is_given_nan(call))
+        totals.unsearched += not wanted
         return wanted
 
     def is_news(self, call: Dispatched, outcome: Outcome, report: Report) -> bool:
-        tally, origin = self._tally, report.origin
+        totals, origin = self._totals, report.origin
         place = (origin.stack[-1:], origin.file, origin.line) if origin else call.plan
-        if place in tally.reported or self._is_deliberate(call, outcome, report):
-            tally.search_seconds += time.monotonic() - self._began
+        if place in totals.reported or self._is_deliberate(call, outcome, report):
+            totals.search_seconds += time.monotonic() - self._began
             return False
-        tally.reported.add(place)
+        totals.reported.add(place)
         return True
 
     def _is_deliberate(self, call: Dispatched, outcome: Outcome, report: Report) -> bool:
@@ -53,14 +53,14 @@ class News:
             return False
         trains = call.plan.step.differentiates
         if origin.kind is Cause.BAD_INPUT:  # It may mark missing data, but no gradient can be taken of that.
-            is_first = not self._tally.reported
+            is_first = not self._totals.reported
             if (
                 is_first
                 and not trains
                 and origin.value != origin.value
-                and not self._tally.has_told_of_inputs
+                and not self._totals.has_told_of_inputs
             ):
-                self._tally.has_told_of_inputs = True
+                self._totals.has_told_of_inputs = True
                 say("a call passed on a NaN that it was given, which came from data or from code outside jit")
             return not (is_first and trains)
         packages = [source.package_of(frame) for frame in origin.stack]

@@ -1,4 +1,4 @@
-"""Checks of `guard`, `checked` and dumps. Each step has its fault in a scope of the name `guilty`."""
+"""Checks of `guard`, `checked` and dumps. Each step has its fault in a scope of the name `faulty`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from stablenum._guard.guard import guard
 from stablenum._report.report import NonFiniteError, Report
 from stablenum._selfcheck.compare import Mismatch, close, close_trees, same
 
-_guilty = jax.named_scope("guilty")
+_faulty = jax.named_scope("faulty")
 
 
 def _failure(step: Callable[..., Any], *args: Any, **options: Any) -> NonFiniteError:
@@ -33,8 +33,8 @@ def _failure(step: Callable[..., Any], *args: Any, **options: Any) -> NonFiniteE
 
 def _expect(report: Report, **fields: object) -> None:
     found = {name: getattr(report.origin, name, None) for name in ("scope", *fields)}
-    if found != {"scope": "guilty", **fields}:
-        raise Mismatch(f"the origin has {found}, and should have {fields} in the scope guilty\n{report}")
+    if found != {"scope": "faulty", **fields}:
+        raise Mismatch(f"the origin has {found}, and should have {fields} in the scope faulty\n{report}")
 
 
 def _ones_but(shape: Any, index: Any, value: float) -> np.ndarray:
@@ -60,13 +60,13 @@ def same_run() -> None:
 
 def overflows() -> None:
     def product(x: jax.Array) -> jax.Array:
-        return jax.nn.softmax(_guilty(jnp.matmul)(x, x))
+        return jax.nn.softmax(_faulty(jnp.matmul)(x, x))
 
     def cast(x: jax.Array) -> jax.Array:
-        return _guilty(lax.convert_element_type)(x, jnp.float16)
+        return _faulty(lax.convert_element_type)(x, jnp.float16)
 
     def exponential(x: jax.Array) -> jax.Array:
-        return _guilty(jnp.exp)(x) + 1
+        return _faulty(jnp.exp)(x) + 1
 
     x = _ones_but((4, 4), (2, 2), 300)
     _expect(_failure(product, jnp.float16(x)).report, dtype="float16", index=(2, 2))
@@ -79,10 +79,10 @@ def overflows() -> None:
 def origins() -> None:
     def forward(x: jax.Array) -> jax.Array:
         dropped = jnp.where(x > 0, jnp.log(x), 0)
-        return dropped + _guilty(jnp.sqrt)(x)
+        return dropped + _faulty(jnp.sqrt)(x)
 
     def convolution(kernel: jax.Array, x: jax.Array) -> jax.Array:
-        return _guilty(jnp.sqrt)(lax.conv(x, kernel, (2, 2), "VALID")).sum()
+        return _faulty(jnp.sqrt)(lax.conv(x, kernel, (2, 2), "VALID")).sum()
 
     _expect(_failure(forward, _ones_but(8, 5, -1)).report, phase="forward", index=(5,), operands=(-1,))
     kernel, image = np.ones((1, 1, 2, 2), np.float32), _ones_but((2, 1, 4, 4), np.s_[1, 0, 2:, :2], 0)
@@ -91,7 +91,7 @@ def origins() -> None:
 
 def loops() -> None:
     def add_log(total: jax.Array, x: jax.Array) -> tuple[jax.Array, None]:
-        return total + _guilty(jnp.log)(x), None
+        return total + _faulty(jnp.log)(x), None
 
     def nested(xs: jax.Array) -> jax.Array:
         return lax.scan(lambda total, row: lax.scan(add_log, total, row), jnp.float32(0), xs)[0]
@@ -110,7 +110,7 @@ def loops() -> None:
 
 def shards() -> str:
     def total(x: jax.Array) -> jax.Array:
-        return _guilty(jnp.log)(x).sum()
+        return _faulty(jnp.log)(x).sum()
 
     count, rows = jax.local_device_count(), PartitionSpec("rows")
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()), ("rows",))
@@ -124,7 +124,7 @@ def shards() -> str:
 
 
 def dumps() -> None:
-    step = jax.jit(lambda w, x: w + _guilty(jnp.log)(x), donate_argnums=0)
+    step = jax.jit(lambda w, x: w + _faulty(jnp.log)(x), donate_argnums=0)
     w, x = np.arange(4, dtype=np.float32), _ones_but(4, 2, -1)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         error = _failure(step, jnp.array(w), x, dump=folder)

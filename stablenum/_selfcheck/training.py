@@ -74,7 +74,7 @@ def repairs() -> None:
 
 
 def cost() -> str:
-    """Returns a measurement with no verdict, since another program on the machine can spoil it."""
+    """Returns a measurement with no verdict, since another program on the machine can distort it."""
     width, rows = (256, 512) if jax.default_backend() == "cpu" else (2048, 8192)
     x, tx = jax.random.normal(jax.random.key(0), (rows, width), jnp.float32), optax.adam(1e-4)
 

@@ -41,7 +41,7 @@ STREAMS = (
 _OPEN_STANDARD_TYPES = (types.SimpleNamespace, argparse.Namespace)
 
 
-class _Place(NamedTuple):
+class _Container(NamedTuple):
     """Something mutable. `read` lists what it holds, and `write` takes such a list."""
 
     read: Callable[[], list[Any]]
@@ -62,7 +62,7 @@ class Snapshot:
     def __init__(self, roots: Iterable[Any], closures: bool = False) -> None:
         self.unseen: str | None = None
         self._closures = closures
-        self._saved: list[tuple[_Place, list[Any]]] = []
+        self._saved: list[tuple[_Container, list[Any]]] = []
         waiting = collections.deque(roots)
         seen: dict[int, Any] = {}
         while waiting:
@@ -82,7 +82,7 @@ class Snapshot:
             if _differs(place, saved):
                 place.write(saved)
 
-    def _save(self, place: _Place) -> list[Any]:
+    def _save(self, place: _Container) -> list[Any]:
         self._saved.append((place, place.read()))
         return self._saved[-1][1]
 
@@ -125,7 +125,7 @@ class Snapshot:
         return held
 
 
-def _differs(place: _Place, saved: list[Any]) -> bool:
+def _differs(place: _Container, saved: list[Any]) -> bool:
     now = place.read()
     return len(now) != len(saved) or not all(map(place.same, now, saved))
 
@@ -143,17 +143,17 @@ def _is_sealed(x: Any) -> bool:
     return type(x).__hash__ not in (None, object.__hash__) and not dataclasses.is_dataclass(x)
 
 
-def _container(x: Any) -> _Place | None:
+def _container(x: Any) -> _Container | None:
     def refill(add: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return lambda items: (x.clear(), add(items))
 
     if isinstance(x, dict):
         write = refill(lambda items: x.update(zip(items[::2], items[1::2], strict=True)))
-        return _Place(lambda: [part for item in x.items() for part in item], write)
+        return _Container(lambda: [part for item in x.items() for part in item], write)
     if isinstance(x, (list, collections.deque, set)):
-        return _Place(lambda: list(x), refill(x.update if isinstance(x, set) else x.extend))
+        return _Container(lambda: list(x), refill(x.update if isinstance(x, set) else x.extend))
     if (flax := nnx.imported()) and isinstance(x, flax.Variable):
-        return _Place(lambda: [x.get_raw_value()], lambda items: x.set_raw_value(items[0]))
+        return _Container(lambda: [x.get_raw_value()], lambda items: x.set_raw_value(items[0]))
     if dataclasses.is_dataclass(x) and not hasattr(x, "__dict__"):
         names = [field.name for field in dataclasses.fields(x)]
 
@@ -161,29 +161,29 @@ def _container(x: Any) -> _Place | None:
             for name, item in zip(names, items, strict=True):
                 object.__setattr__(x, name, item)
 
-        return _Place(lambda: [getattr(x, name) for name in names], write_fields)
+        return _Container(lambda: [getattr(x, name) for name in names], write_fields)
     return None
 
 
-def _array(x: np.ndarray) -> _Place:
-    return _Place(
+def _array(x: np.ndarray) -> _Container:
+    return _Container(
         lambda: [x.copy()], lambda items: np.copyto(x, items[0]), lambda a, b: a.tobytes() == b.tobytes()
     )
 
 
-def _cell(cell: types.CellType) -> _Place:
+def _cell(cell: types.CellType) -> _Container:
     def read() -> list[Any]:
         try:
             return [cell.cell_contents]
         except ValueError:  # It is not yet assigned.
             return []
 
-    return _Place(read, lambda items: setattr(cell, "cell_contents", *items) if items else None)
+    return _Container(read, lambda items: setattr(cell, "cell_contents", *items) if items else None)
 
 
-def _entries(namespace: dict[str, Any], names: list[str]) -> _Place:
+def _entries(namespace: dict[str, Any], names: list[str]) -> _Container:
     names = [name for name in names if name in namespace]
-    return _Place(
+    return _Container(
         lambda: [namespace.get(name, _MISSING) for name in names],
         lambda items: namespace.update(zip(names, items, strict=True)),
     )

@@ -1,6 +1,6 @@
 import pytest
 
-from stablenum._replay.host import Unsuited
+from stablenum._replay.host.operations import Unsuited
 from stablenum._replay.search import OriginSearch
 
 

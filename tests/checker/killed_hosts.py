@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import stablenum as sn
-from stablenum._replay.host import HostOperations
+from stablenum._replay.host.operations import HostOperations
 
 
 def step(w, batch):

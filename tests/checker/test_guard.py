@@ -15,8 +15,8 @@ from flax.training.dynamic_scale import DynamicScale
 from jax.experimental import io_callback
 
 import stablenum as sn
-from stablenum._replay.compiled import FollowFaults
-from stablenum._replay.host import HostOperations
+from stablenum._replay.compiled.programs import FollowFaults
+from stablenum._replay.host.operations import HostOperations
 from tests.support import assert_close, blamed, compilations, failure
 
 GOOD, BAD = jnp.array([1.0, 4.0]), jnp.array([1.0, -4.0])

@@ -16,7 +16,7 @@ from jax.sharding import AxisType
 
 import stablenum as sn
 from stablenum._guard.trials import Trials
-from stablenum._replay.kernels import Kernels
+from stablenum._replay.host.kernels import Kernels
 from tests.support import failure, four_devices, mesh
 
 BAD = np.float32([1, 4, -9, 16])

@@ -14,7 +14,7 @@ from stablenum._guard import evidence
 from stablenum._guard.runner import Runner
 from stablenum._replay import clock
 from stablenum._replay.findings import HostFindings
-from stablenum._replay.host import HostOperations
+from stablenum._replay.host.operations import HostOperations
 from tests.support import compilations, failure, four_devices, mesh
 
 BAD = jnp.array([1.0, -4.0])

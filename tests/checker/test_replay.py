@@ -10,8 +10,9 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import stablenum as sn
-from stablenum._replay import host, host_control, kernels, search, tags
-from stablenum._replay.host import HostOperations
+from stablenum._replay import search, tags
+from stablenum._replay.host import control, kernels, operations
+from stablenum._replay.host.operations import HostOperations
 from stablenum._replay.replay import Options
 from tests.support import blamed, compilations, failure, four_devices, mesh
 
@@ -100,7 +101,7 @@ def test_an_earlier_fault_outranks_one_that_spoils_everything():
 
 
 def test_an_array_too_large_to_number_at_first_still_gives_its_element(monkeypatch, host_only):
-    monkeypatch.setattr(host, "_MOST_NUMBERED", 2)
+    monkeypatch.setattr(operations, "_MOST_NUMBERED", 2)
     assert blamed(lambda x: root(x)[2:], jnp.array([-1.0, -2.0, 4.0, -7.0])).index == (3,)
 
 
@@ -118,9 +119,9 @@ def test_a_loop_runs_compiled_up_to_the_iteration_that_goes_bad(static, runs, ho
 @pytest.mark.parametrize("short", [True, False])
 def test_a_fault_that_stays_in_a_long_loop(short, runs, monkeypatch):
     """A short step is compiled whole, which is exact. A long one skips ahead, and says so."""
-    monkeypatch.setattr(host_control, "LONG_RUN", 10**9)
+    monkeypatch.setattr(control, "LONG_RUN", 10**9)
     if not short:
-        monkeypatch.setattr(host_control, "SHORT_STEP", 0)
+        monkeypatch.setattr(control, "SHORT_STEP", 0)
         monkeypatch.setattr(search, "SHORT_STEP", 0)
     report = failure(functools.partial(_count_down, trips=1_000_000), 40.0).report
     assert (report.origin.primitive, report.origin.iteration) == ("sqrt", (41,))
@@ -129,7 +130,7 @@ def test_a_fault_that_stays_in_a_long_loop(short, runs, monkeypatch):
 
 
 def test_skipped_iterations_keep_the_tags_of_what_they_stack(monkeypatch, host_only):
-    monkeypatch.setattr(host_control, "SHORT_STEP", 0)
+    monkeypatch.setattr(control, "SHORT_STEP", 0)
     monkeypatch.setattr(search, "SHORT_STEP", 0)
 
     def step(xs):
@@ -156,7 +157,7 @@ def test_a_late_masked_fault_and_a_late_watch_are_found_in_a_long_loop(host_only
 
 def test_a_loop_too_long_for_the_tags_still_gives_the_line_and_says_so(monkeypatch):
     def unsuited(self):
-        raise host.Unsuited
+        raise operations.Unsuited
 
     monkeypatch.setattr(search.OriginSearch, "_from_host", unsuited)
     monkeypatch.setattr(tags, "LAST", 62)
@@ -195,7 +196,7 @@ def test_a_long_loop_does_not_compile_what_nothing_reads(monkeypatch):
 
         return lax.scan(body, (0.0, 0.0, 0.0), xs)[0][0]
 
-    loops, skip = [], host_control.HostReplay._skip
-    monkeypatch.setattr(host_control.HostReplay, "_skip", lambda *args: loops.append(args[1]) or skip(*args))
+    loops, skip = [], control.HostReplay._skip
+    monkeypatch.setattr(control.HostReplay, "_skip", lambda *args: loops.append(args[1]) or skip(*args))
     assert blamed(step, jnp.ones(50).at[48].set(-1)).iteration == (48,)
     assert loops[0].needed == (True, True, False, False)

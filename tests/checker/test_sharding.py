@@ -9,7 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import stablenum as sn
-from stablenum._replay.host import HostOperations
+from stablenum._replay.host.operations import HostOperations
 from tests.checker import killed_hosts
 from tests.support import ROOT, assert_close, blamed, failure, finish, four_devices, mesh, start_python
 

@@ -8,8 +8,8 @@ from jax import lax
 
 import stablenum as sn
 from stablenum._replay import clock
-from stablenum._replay.host import HostOperations
-from stablenum._replay.loop_log import LoopLog
+from stablenum._replay.host.loop_log import LoopLog
+from stablenum._replay.host.operations import HostOperations
 from tests.support import blamed, failure
 
 
@@ -108,7 +108,7 @@ def test_the_iterations_are_the_history():
     assert sn.Report.from_dict(report.to_dict()).history == history
 
 
-@pytest.mark.parametrize("method", ["note_healthy", "note_news"])
+@pytest.mark.parametrize("method", ["note_healthy", "note_new_fault"])
 def test_a_search_that_its_budget_ends_says_how_far_it_came(method, monkeypatch):
     noted = getattr(LoopLog, method)
 
@@ -122,6 +122,6 @@ def test_a_search_that_its_budget_ends_says_how_far_it_came(method, monkeypatch)
         lambda x: lax.scan(lambda x, _: (x - 1, jnp.sqrt(x)), x, length=999)[1], 700.5, budget=600
     ).report
     assert report.origin is None and "out[701]" in str(report)
-    assert ("goes bad in iteration 701" if method == "note_news" else "finite for at least") in report.notes[
-        0
-    ]
+    assert (
+        "goes bad in iteration 701" if method == "note_new_fault" else "finite for at least"
+    ) in report.notes[0]

@@ -37,7 +37,7 @@ class Loop:
     """A `scan` or a `while`.
 
     Attributes:
-      watched: the checks, sites and decisions inside it, at which a worse value than any so far is news.
+      watched: the checks, sites and decisions inside it, at which a value worse than any so far is new.
       is_whole: whether even the values that nothing reads must be right, as they may hold a masked fault.
     """
 
@@ -134,10 +134,10 @@ def advance(
     tapes: effects.Tapes | None,
     outer_iteration: list[ArrayLike],
 ) -> tuple[Progress, jax.Array]:
-    """Runs from `start` until `stop` iterations are done, or the loop ends, or a watched value has news.
+    """Runs from `start` until `stop` iterations are done, or the loop ends, or a watched value gets worse.
 
     Returns:
-      How far it came, and whether the last iteration had such news. `known` has the worst that is no news.
+      How far it came, and whether the last iteration made one worse. `known` has the worst that is not new.
     """
     node = loop.node
 
@@ -150,15 +150,15 @@ def advance(
         return watchful.run(node.bodies[0], node.operands_of(node.bodies[0], [*consts, *now.carry]))[0]
 
     def goes_on(state: tuple[Progress, jax.Array]) -> jax.Array:
-        now, news = state
-        is_due = ~news & (now.done < stop)
+        now, is_new = state
+        is_due = ~is_new & (now.done < stop)
         return is_due if loop.length is not None else is_due & on_any_shard(lanes(evaluator(now.done), now))
 
     def iterate(state: tuple[Progress, jax.Array]) -> tuple[Progress, jax.Array]:
         now, body = state[0], node.bodies[-1]
         index = loop.position(now.done)
         watchful = evaluator(index)
-        if loop.length is None:  # The test is run again so that its news counts.
+        if loop.length is None:  # The test is run again so that a new fault in it counts.
             going = lanes(watchful, now)
             outs = watchful.run(body, node.operands_of(body, [*consts, *now.carry]))
             if jnp.ndim(going) or manual_axes():
@@ -179,11 +179,11 @@ def advance(
 
 
 class Known(NamedTuple):
-    """The bad elements that are no news. None stands for a value that has none.
+    """The bad elements that are not new. None stands for a value that has none.
 
     Attributes:
       carry, ys: values with those elements, for the carry and for one row of each stacked result.
-      x_tags: the tags of those `xs` that have any. A row with a tag is always news.
+      x_tags: the tags of those `xs` that have any. A row with a tag is always new.
     """
 
     carry: list[Value | None]
@@ -191,8 +191,8 @@ class Known(NamedTuple):
     x_tags: list[Value]
 
 
-def first_news(
-    loop: Loop, before: jax.Array, now: Progress, watched_news: ArrayLike, known: Known
+def first_new_fault(
+    loop: Loop, before: jax.Array, now: Progress, watched_got_worse: ArrayLike, known: Known
 ) -> jax.Array:
     """Looks at what `advance` has made since `before` iterations were done.
 
@@ -201,7 +201,7 @@ def first_news(
       count from the loop's start, also in a reversed `scan`.
     """
     clean = [x for x, old in zip(now.carry, known.carry, strict=True) if old is None and _has_floats(x)]
-    in_carry = [watched_news, _finite.severities(clean).any()]
+    in_carry = [watched_got_worse, _finite.severities(clean).any()]
     for x, old in zip(now.carry, known.carry, strict=True):
         if old is not None:
             in_carry.append((_differs(x, old) & ~jnp.isfinite(widen(x))).any())

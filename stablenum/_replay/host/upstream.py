@@ -1,4 +1,4 @@
-"""Follows the zero or the negative number that an operation could not take back to where it was born."""
+"""Follows the zero or the negative number that an operation could not take back to where it was produced."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from stablenum._mesh import largest, manual_axes, spread_like
 from stablenum._primitives import Kind
 from stablenum._replay import flow, operands, rules, tags
 from stablenum._replay.describe import at, function_name, position
-from stablenum._replay.host import HostOperations
-from stablenum._replay.kernels import Region
-from stablenum._replay.records import Event, Maker
+from stablenum._replay.host.kernels import Region
+from stablenum._replay.host.operations import HostOperations
+from stablenum._replay.host.records import Event, Maker
 from stablenum._report.facts import OperandSource
 from stablenum._report.render import subscript
 
@@ -110,8 +110,8 @@ class Trail:
     def __init__(self, run: HostOperations) -> None:
         self._run, self._replay = run, run.replay
 
-    def birthplace(self, maker: Maker, element: int, numbers: list[complex]) -> OperandSource | None:
-        """`numbers` are the operands of the guilty element."""
+    def operand_source(self, maker: Maker, element: int, numbers: list[complex]) -> OperandSource | None:
+        """`numbers` are the operands of the responsible element."""
         node = self._run.events[maker[0]].cause
         if isinstance(node, Site) or not (node.op.domain or node.name == "rem") or not numbers:
             return None
@@ -221,7 +221,7 @@ class Trail:
             moves = op.kind in (Kind.MOVE, Kind.IDENTITY) or node.name == "convert_element_type"
             longer = way if moves else (node.name, *way)
             earlier = self._follow(maker, hits[0], behind[hits[0]].element, sought, longer)
-            return earlier if earlier or moves else _as(here, numbers=numbers)  # A move is no birthplace.
+            return earlier if earlier or moves else _as(here, numbers=numbers)  # A move is no source.
         if sought == "negative" and not holds_floats(aval) and node.name in ("add", "mul") and not hits:
             return _as(here, "wrapping", numbers)
         if (

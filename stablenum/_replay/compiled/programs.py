@@ -95,7 +95,7 @@ class Followed:
         return Target(self.log.site, floor, self.log.iteration, np.bool_(anytime))
 
 
-class Tagged(NamedTuple):
+class WithTags(NamedTuple):
     """A value and its tags. None stands for all zeros."""
 
     value: Any
@@ -116,7 +116,7 @@ def follow(
     return Followed(log, patterns, evaluator.problems)
 
 
-class FollowFaults(SiteEvaluator[Tagged]):
+class FollowFaults(SiteEvaluator[WithTags]):
     state: Log
 
     def __init__(
@@ -136,19 +136,19 @@ class FollowFaults(SiteEvaluator[Tagged]):
     def finished_log(self) -> Log:
         return self.state._replace(reached=jnp.concatenate([*self._outputs, self.state.reached]))
 
-    def lift(self, value: Any) -> Tagged:
-        return Tagged(value)
+    def lift(self, value: Any) -> WithTags:
+        return WithTags(value)
 
-    def value(self, box: Tagged) -> Any:
+    def value(self, box: WithTags) -> Any:
         return box.value
 
-    def seal(self, box: Tagged) -> Tagged:
+    def seal(self, box: WithTags) -> WithTags:
         if not holds_floats(jax.typeof(box.value)):
-            return Tagged(box.value)
-        return Tagged(box.value, vary(tags.blank(box.value) if box.tag is None else box.tag))
+            return WithTags(box.value)
+        return WithTags(box.value, vary(tags.blank(box.value) if box.tag is None else box.tag))
 
-    def unshard(self, box: Tagged, axes: tuple[Any, ...]) -> Tagged:
-        return Tagged(box.value, largest(box.tag, axes))
+    def unshard(self, box: WithTags, axes: tuple[Any, ...]) -> WithTags:
+        return WithTags(box.value, largest(box.tag, axes))
 
     def _stamp(self, site: Site) -> rules.Stamp:
         self._unsettled.append(site.number)
@@ -157,18 +157,18 @@ class FollowFaults(SiteEvaluator[Tagged]):
             number = jnp.minimum(self.state.clock + number, tags.LAST)
         return _stamp(number, self.query.focus)
 
-    def source(self, site: Site, box: Tagged) -> Tagged:
+    def source(self, site: Site, box: WithTags) -> WithTags:
         if self.inputs_finite and site.kind == "argument":
             return box
         rule = rules.SiteRule(site.kind)
-        return Tagged(box.value, rules.tag_result(rule, box.value, None, [], self._stamp(site)))
+        return WithTags(box.value, rules.tag_result(rule, box.value, None, [], self._stamp(site)))
 
-    def operate(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
+    def operate(self, node: Node, boxes: list[WithTags]) -> list[WithTags]:
         clock.tick(from_host=False)
         values, given = [box.value for box in boxes], [box.tag for box in boxes]
         outs, sites = self.apply(node, values), self.sites.results[node]
         if node.op.kind is Kind.IDENTITY or keeps_severity(node):
-            return [Tagged(out, same_tag(tag, out)) for out, tag in zip(outs, given, strict=False)]
+            return [WithTags(out, same_tag(tag, out)) for out, tag in zip(outs, given, strict=False)]
         rule, site_rule = self.replay.rules(node)
         arrays, problem = list(map(_array_or_zero, values)), rules.Problem()
         found: list[Tag | None] = [None] * len(outs)
@@ -182,7 +182,7 @@ class FollowFaults(SiteEvaluator[Tagged]):
             if slot in sites or (passes and found[slot] is not None and holds_floats(jax.typeof(out))):
                 stamp = self._stamp(sites[slot]) if slot in sites else rules.Stamp(0, 0, NONE)
                 found[slot] = rules.tag_result(site_rule, out, found[slot], needed, stamp)
-        return [Tagged(*pair) for pair in zip(outs, found, strict=True)]
+        return [WithTags(*pair) for pair in zip(outs, found, strict=True)]
 
     def _note_inexact(self, site: Site, given: list[Tag | None], problem: rules.Problem) -> None:
         self.problems[site.number] = problem
@@ -201,7 +201,7 @@ class FollowFaults(SiteEvaluator[Tagged]):
         one = jnp.greater_equal(self.query.focus, -1).astype(jax.typeof(values[0]).dtype)
         return bind(node.eqn, vary([values[0] * one, *values[1:]]))
 
-    def look(self, check: Check, boxes: Sequence[Tagged], when: ArrayLike = True) -> None:
+    def look(self, check: Check, boxes: Sequence[WithTags], when: ArrayLike = True) -> None:
         after = tags.encode(jnp.asarray(self.query.focus))
         rows = [tags.reached(check.limit > Severity.FINITE, self.seal(box).tag, after) for box in boxes]
         if check.kind == "output":
@@ -220,7 +220,7 @@ class FollowFaults(SiteEvaluator[Tagged]):
             iteration = jnp.where(hit, _padded(self.iteration, log.iteration.size), log.iteration)
             self.state = log._replace(site=jnp.where(hit, number, log.site), iteration=iteration)
 
-    def repeat(self, body: Body, boxes: list[Tagged]) -> list[Tagged]:
+    def repeat(self, body: Body, boxes: list[WithTags]) -> list[WithTags]:
         self._clock_runs = True
         outs = self.run(body, boxes)
         self.settle()
@@ -228,7 +228,7 @@ class FollowFaults(SiteEvaluator[Tagged]):
         self.state = self.state._replace(clock=jnp.minimum(later, tags.LAST))
         return outs
 
-    def equation(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
+    def equation(self, node: Node, boxes: list[WithTags]) -> list[WithTags]:
         outs = super().equation(node, boxes)
         uneven = [level.name in ("while", "cond") for level in node.lineage()] if node.bodies else [False]
         if uneven[0] and not any(uneven[1:]) and manual_axes():

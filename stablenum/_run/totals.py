@@ -7,14 +7,14 @@ import dataclasses
 from typing import NamedTuple
 
 
-class RunOptions(NamedTuple):
+class Flags(NamedTuple):
     stop: bool = False
     dump: str | None = None
     budget: float | None = None
 
 
 @dataclasses.dataclass
-class Tally:
+class Totals:
     """What has happened so far.
 
     Attributes:
@@ -24,7 +24,7 @@ class Tally:
       search_seconds: the time spent on searches that found nothing new.
     """
 
-    options: RunOptions
+    options: Flags
     guarded: int = 0
     unguarded: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     reported: set[object] = dataclasses.field(default_factory=set)

@@ -22,7 +22,7 @@ from stablenum._jaxpr.sites import holds_floats
 from stablenum._mesh import largest, manual_axes, spread_like, vary
 from stablenum._primitives import Kind
 from stablenum._replay import clock, flow, tags
-from stablenum._replay.compiled import Tagged, same_tag
+from stablenum._replay.compiled.programs import WithTags, same_tag
 from stablenum._replay.replay import Options, Replay, ReplayInputs, SiteEvaluator
 from stablenum._replay.tags import NONE, Tag
 from stablenum._step.traced import Check
@@ -48,14 +48,14 @@ def follow(replay: Replay, numbers: ArrayLike, inputs: ReplayInputs) -> jax.Arra
     return jnp.stack([*(_in_finite_elements(outs[i]) for i in replay.step.heeded), *evaluator.state])
 
 
-def _in_finite_elements(box: Tagged) -> Tag:
+def _in_finite_elements(box: WithTags) -> Tag:
     if box.tag is None:
         return jnp.asarray(NONE)
     is_float = holds_floats(jax.typeof(box.value))
     return _top(jnp.where(jnp.isfinite(widen(box.value)), box.tag, NONE) if is_float else box.tag)
 
 
-class _FollowDecisions(SiteEvaluator[Tagged]):
+class _FollowDecisions(SiteEvaluator[WithTags]):
     """Its state holds the largest tag in each watched value."""
 
     def __init__(self, replay: Replay, numbers: ArrayLike, inputs: ReplayInputs) -> None:
@@ -63,22 +63,22 @@ class _FollowDecisions(SiteEvaluator[Tagged]):
         super().__init__(replay, Options(), inputs.tapes, [jnp.asarray(NONE)] * len(self._watches))
         self._numbers = jnp.asarray(numbers)
 
-    def lift(self, value: Any) -> Tagged:
-        return Tagged(value)
+    def lift(self, value: Any) -> WithTags:
+        return WithTags(value)
 
-    def value(self, box: Tagged) -> Any:
+    def value(self, box: WithTags) -> Any:
         return box.value
 
-    def seal(self, box: Tagged) -> Tagged:
-        return Tagged(box.value, vary(tags.blank(box.value) if box.tag is None else box.tag))
+    def seal(self, box: WithTags) -> WithTags:
+        return WithTags(box.value, vary(tags.blank(box.value) if box.tag is None else box.tag))
 
-    def unshard(self, box: Tagged, axes: tuple[Any, ...]) -> Tagged:
-        return Tagged(box.value, largest(box.tag, axes))
+    def unshard(self, box: WithTags, axes: tuple[Any, ...]) -> WithTags:
+        return WithTags(box.value, largest(box.tag, axes))
 
     def merge(self, axes: tuple[Any, ...]) -> None:
         self.state = largest(self.state, axes)
 
-    def look(self, check: Check, boxes: Sequence[Tagged], when: ArrayLike = True) -> None:
+    def look(self, check: Check, boxes: Sequence[WithTags], when: ArrayLike = True) -> None:
         found = list(map(_in_finite_elements, boxes))
         self.state = [
             tags.merge(vary([tag, *found])) if watch == check else tag
@@ -88,19 +88,19 @@ class _FollowDecisions(SiteEvaluator[Tagged]):
     def follows_test(self, node: Node) -> bool:
         return True
 
-    def decided(self, test: Tagged, boxes: list[Tagged]) -> list[Tagged]:
+    def decided(self, test: WithTags, boxes: list[WithTags]) -> list[WithTags]:
         if test.tag is None:
             return boxes
         lanes = tuple(range(test.tag.ndim))
         return [
-            Tagged(value, _joined([tag, _unless_nan(spread_like(test.tag, value, lanes), value)], value))
+            WithTags(value, _joined([tag, _unless_nan(spread_like(test.tag, value, lanes), value)], value))
             for value, tag in map(self.seal, boxes)
         ]
 
-    def cond(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
+    def cond(self, node: Node, boxes: list[WithTags]) -> list[WithTags]:
         return self.decided(boxes[0], super().cond(node, boxes))
 
-    def operate(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
+    def operate(self, node: Node, boxes: list[WithTags]) -> list[WithTags]:
         clock.tick(from_host=False)
         values, given = [box.value for box in boxes], [box.tag for box in boxes]
         outs = self.apply(node, values)
@@ -112,11 +112,11 @@ class _FollowDecisions(SiteEvaluator[Tagged]):
             ):
                 given[i] = _joined([given[i], jnp.where(odd != 0, number, NONE)], values[i])
         if all(tag is None for tag in given) or self._tests_for_nan(node):
-            return list(map(Tagged, outs))
+            return list(map(WithTags, outs))
         if node.op.kind is Kind.IDENTITY:
-            return [Tagged(out, same_tag(tag, out)) for out, tag in zip(outs, given, strict=False)]
+            return [WithTags(out, same_tag(tag, out)) for out, tag in zip(outs, given, strict=False)]
         found = _passed_on(node, list(map(jnp.asarray, values)), given, outs)
-        return [Tagged(out, _unless_nan(tag, out)) for out, tag in zip(outs, found, strict=True)]
+        return [WithTags(out, _unless_nan(tag, out)) for out, tag in zip(outs, found, strict=True)]
 
     def _tests_for_nan(self, node: Node) -> bool:
         if node.name not in ("eq", "ne"):

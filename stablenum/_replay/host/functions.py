@@ -17,9 +17,10 @@ from stablenum._jaxpr import decisions
 from stablenum._jaxpr.evaluate import select_lanes
 from stablenum._jaxpr.sites import holds_floats
 from stablenum._mesh import largest, manual_axes, spread_like, vary, with_sharding
-from stablenum._replay import operands, rules, skipping, tags
-from stablenum._replay.kernels import ForHost, apply
-from stablenum._replay.records import Steps
+from stablenum._replay import operands, rules, tags
+from stablenum._replay.host import skipping
+from stablenum._replay.host.kernels import ForHost, apply
+from stablenum._replay.host.records import Steps
 from stablenum._replay.tags import NONE, Tag
 
 
@@ -70,18 +71,18 @@ def inherited_tags(
     return [_gathered(coarse, tag) for tag in found], problem
 
 
-class News(NamedTuple):
+class ResultSummary(NamedTuple):
     """What the host learns about a result.
 
     Attributes:
       worst: the largest tag.
       not_least: the complement of the smallest, where an element that is no NaN counts as 0.
-      born: whether any is the site's own.
+      produced: whether any is the site's own.
     """
 
     worst: Any
     not_least: Any
-    born: Any
+    produced: Any
     severity: Any
 
 
@@ -94,7 +95,7 @@ def tag_result(
     return rules.tag_result(site, out, tag, values, stamp)
 
 
-def tag_result_and_news(
+def tag_result_and_summary(
     static: tuple[rules.SiteRule, bool],
     out: jax.Array,
     tag: Tag | None,
@@ -104,12 +105,14 @@ def tag_result_and_news(
     (site, coarse), x = static, widen(out)
     tag = tag_result(site, out, tag, values, numbers)
     worst = jnp.where(jnp.isnan(x), Severity.NAN.value, jnp.isinf(x).astype(jnp.int32))
-    lanes = News(tag, ~jnp.where(jnp.isnan(x), tag, NONE), _is_born(tag, numbers[0].astype(jnp.int32)), worst)
-    news = tags.largest_together([spread_like(lane.astype(jnp.uint32), tag) for lane in lanes])
-    return _gathered(coarse, tag), ForHost(largest(jnp.stack(news), manual_axes()))
+    lanes = ResultSummary(
+        tag, ~jnp.where(jnp.isnan(x), tag, NONE), _is_produced_here(tag, numbers[0].astype(jnp.int32)), worst
+    )
+    summary = tags.largest_together([spread_like(lane.astype(jnp.uint32), tag) for lane in lanes])
+    return _gathered(coarse, tag), ForHost(largest(jnp.stack(summary), manual_axes()))
 
 
-def _is_born(tag: Any, number: Any) -> Any:
+def _is_produced_here(tag: Any, number: Any) -> Any:
     return (tag != 0) & (tag & tags.NUMBER <= tags.encode(number))
 
 

@@ -20,8 +20,8 @@ from jax.sharding import PartitionSpec
 from stablenum._jaxpr.evaluate import bind_varying, mapped_axes, unnamed_axes
 from stablenum._jaxpr.nodes import Node
 from stablenum._mesh import largest, spread_like, vary, varying_axes, with_sharding
+from stablenum._replay.host.shardings import Shardings
 from stablenum._replay.rules import Signature
-from stablenum._replay.shardings import Shardings
 
 Kernel = Callable[..., Any]  # Takes one hashable argument, then pytrees of arrays.
 # Compiling is most of a replay's time, and one operation gains little from optimization.

@@ -17,8 +17,8 @@ from stablenum._jaxpr.nodes import Node
 from stablenum._jaxpr.phases import is_differentiated
 from stablenum._jaxpr.sites import holds_floats
 from stablenum._primitives import Kind
+from stablenum._replay.host.skipping import Loop, Progress
 from stablenum._replay.replay import Replay
-from stablenum._replay.skipping import Loop, Progress
 from stablenum._report.history import History, Outputs, history_of
 from stablenum._step.roles import is_key
 
@@ -62,7 +62,7 @@ class LoopLog:
             self.starts_at_zero = (sizes == 0).tolist()
         self.done = done
 
-    def note_news(self, healthy: Progress, bad: Progress) -> None:
+    def note_new_fault(self, healthy: Progress, bad: Progress) -> None:
         """`bad` is one iteration further than `healthy`."""
         self.is_stopped = True
         self.stacked = [np.asarray(sizes, np.float64) for sizes in _sizes_of_rows(_floats(healthy.ys))]

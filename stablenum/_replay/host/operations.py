@@ -1,7 +1,7 @@
 """The replay that the host drives, one operation at a time.
 
 Equal operations share their executables, a finite array has no tags, and each array is freed after its last
-use. The host sees every fault as it is born, and gives it the next free numbers, one for each element.
+use. The host sees every fault as it is produced, and gives it the next free numbers, one for each element.
 """
 
 from __future__ import annotations
@@ -23,20 +23,21 @@ from stablenum._jaxpr import decisions, effects
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.sites import Site, holds_floats, keeps_severity
 from stablenum._primitives import Kind
-from stablenum._replay import clock, host_kernels, rules, tags
-from stablenum._replay.certain import Certain
-from stablenum._replay.kernels import Filled, Kernel, Kernels, Region, Shards
-from stablenum._replay.records import (
-    Aim,
-    Arrival,
-    Birth,
+from stablenum._replay import clock, rules, tags
+from stablenum._replay.host import functions
+from stablenum._replay.host.certain import Certain
+from stablenum._replay.host.kernels import Filled, Kernel, Kernels, Region, Shards
+from stablenum._replay.host.records import (
     Event,
+    FaultsAtCheck,
     Kept,
     Maker,
     Memory,
+    Occurrence,
     Recipe,
+    RunOptions,
     Tagged,
-    spoilt,
+    all_nan,
     spreads_nan,
 )
 from stablenum._replay.replay import FAILED, Options, Replay, ReplayInputs, SiteEvaluator, is_muted
@@ -74,23 +75,23 @@ class HostOperations(SiteEvaluator[Tagged]):
         options: Options,
         inputs: ReplayInputs,
         memory: Memory,
-        aim: Aim,
+        run_options: RunOptions,
     ) -> None:
         super().__init__(replay, options, inputs.tapes)
-        self.kernels, self.inputs, self.memory, self.aim = kernels, inputs, memory, aim
+        self.kernels, self.inputs, self.memory, self.run_options = kernels, inputs, memory, run_options
         self.region: Region | None = None
         self.events: list[Event] = []
-        self.births: list[Birth] = []
-        self.arrivals: dict[Check, Arrival] = {}
+        self.occurrences: list[Occurrence] = []
+        self.at_checks: dict[Check, FaultsAtCheck] = {}
         self.kept: dict[int, Kept] = {}
-        self.decided_on: dict[Node, Arrival] = {}  # The faults that made each decision arbitrary.
+        self.decided_on: dict[Node, FaultsAtCheck] = {}  # The faults that made each decision arbitrary.
         self.worst: dict[Check | Site | Node, Severity] = {}
         self.skipped_with_faults = False
         self.certain: Certain | None = (
             None  # Once it is set, the run ends at a fault that must reach a check.
         )
-        self._may_fill = not (options.coarse or aim.outranking)
-        self._clock, self._last_event = 0, max(aim.keep) if aim.stops else math.inf
+        self._may_fill = not (options.coarse or run_options.outranking)
+        self._clock, self._last_event = 0, max(run_options.keep) if run_options.stops else math.inf
 
     def go(self) -> None:
         wanted = {check.position: [check] for check in self.replay.step.outputs}
@@ -112,7 +113,7 @@ class HostOperations(SiteEvaluator[Tagged]):
 
     def is_finite(self, value: Any) -> bool:
         is_on_device = isinstance(value, jax.Array | Shards)
-        if is_on_device and np.isfinite(self.read(host_kernels.total, None, value)):
+        if is_on_device and np.isfinite(self.read(functions.total, None, value)):
             return True
         return not self.severity(value)
 
@@ -121,7 +122,7 @@ class HostOperations(SiteEvaluator[Tagged]):
             return Severity.NAN
         if not (self.region or isinstance(value, jax.Array)):  # A literal, or a NumPy argument.
             return host_severity(value)
-        return int(self.read(host_kernels.worst_element, None, value))
+        return int(self.read(functions.worst_element, None, value))
 
     # The walk.
 
@@ -187,7 +188,7 @@ class HostOperations(SiteEvaluator[Tagged]):
         def constrain(box: Tagged, sharding: Any) -> Tagged:
             if not isinstance(sharding, jax.NamedSharding) or isinstance(box.value, Filled):
                 return box
-            value, tag = self.compute(host_kernels.constrain, sharding, box.value, box.tag)
+            value, tag = self.compute(functions.constrain, sharding, box.value, box.tag)
             return box._replace(value=value, tag=tag)
 
         return list(map(constrain, boxes, shardings)) if shardings else boxes
@@ -205,7 +206,7 @@ class HostOperations(SiteEvaluator[Tagged]):
     def _record(self, event: Event, values: list[Any], outs: list[Any]) -> int:
         serial = len(self.events)
         self.events.append(event)
-        if serial in self.aim.keep:
+        if serial in self.run_options.keep:
             self.kept[serial] = Kept(values, outs, [box.value for box in self.call_operands], self.region)
         if serial >= self._last_event:
             raise _Finished
@@ -222,13 +223,13 @@ class HostOperations(SiteEvaluator[Tagged]):
         values, given = [box.value for box in boxes], [box.tag for box in boxes]
         event, avals = Event(node, tuple(box.maker for box in boxes)), [var.aval for var in node.eqn.outvars]
         tagged = any(tag is not None for tag in given)
-        if tagged and self.aim.finds_masked and node in self.replay.decisions:
+        if tagged and self.run_options.finds_masked and node in self.replay.decisions:
             self._note_decision(node, boxes)
         fused = _fused_operand(node, boxes, tagged)
-        if tagged and fused is None and (tag := self._spoils_all(node, boxes)):
-            serial = self._record(event, values, [spoilt(aval, tag).value for aval in avals])
+        if tagged and fused is None and (tag := self._makes_all_nan(node, boxes)):
+            serial = self._record(event, values, [all_nan(aval, tag).value for aval in avals])
             self.worst.update(dict.fromkeys(self.sites.results[node].values(), Severity.NAN))
-            return [spoilt(aval, tag, (serial, slot)) for slot, aval in enumerate(avals)]
+            return [all_nan(aval, tag, (serial, slot)) for slot, aval in enumerate(avals)]
         outs = self.apply(node, values) if fused is None else self._apply_fused(node, boxes, fused)
         serial, sites = self._record(event, values, outs), self.sites.results[node]
         recipe = self._recipe(node, boxes)
@@ -261,16 +262,16 @@ class HostOperations(SiteEvaluator[Tagged]):
         recipe, others = boxes[position].recipe, [box.value for i, box in enumerate(boxes) if i != position]
         assert recipe is not None
         static = self.replay.signature(node), position, recipe.steps
-        return self.compute(host_kernels.apply_fused, static, recipe.source, *others)
+        return self.compute(functions.apply_fused, static, recipe.source, *others)
 
     def _like(self, result: Tagged, operand: Tagged, node: Node) -> Tagged:
         """Gives a result the tags of an operand that it equals."""
         tag = operand.tag
         if tag is not None and not node.op.exact:
-            tag = self.compute(host_kernels.same_tag, None, tag, result.value)
+            tag = self.compute(functions.same_tag, None, tag, result.value)
         return result._replace(tag=tag, largest=operand.largest)
 
-    def _spoils_all(self, node: Node, boxes: list[Tagged]) -> np.uint32 | None:
+    def _makes_all_nan(self, node: Node, boxes: list[Tagged]) -> np.uint32 | None:
         """Returns the tag of every result element, if an operand that is NaN throughout settles that."""
         whole = [box.largest for box in boxes if isinstance(box.tag, Filled)]
         if (
@@ -295,7 +296,7 @@ class HostOperations(SiteEvaluator[Tagged]):
             [box.tag for box in boxes],
             (rule, self.options.coarse),
         )
-        return self.compute(host_kernels.inherited_tags, static, values, given, outs)
+        return self.compute(functions.inherited_tags, static, values, given, outs)
 
     def _finish(
         self,
@@ -306,98 +307,104 @@ class HostOperations(SiteEvaluator[Tagged]):
         operands: list[Any],
         problem: str = "",
     ) -> Tagged:
-        """Gives a result its tags from those it inherits, and notes what is born and what becomes NaN."""
+        """Gives a result its tags from those it inherits, and notes what is produced and what becomes NaN."""
         assert box.maker is not None
         width = self._width(site, box.maker) if site else 1
-        bits = FOCUS | NAN if site in self.aim.outranking else NONE
+        bits = FOCUS | NAN if site in self.run_options.outranking else NONE
         numbers = np.array([self._clock, width > 1, bits], np.uint32)
         given, coarse = (box.value, box.tag, operands, numbers), self.options.coarse
-        tag, summary = self.compute(host_kernels.tag_result_and_news, (rule, coarse), *given)
-        news = host_kernels.News(*np.asarray(summary.array))
-        if not news.worst:
+        tag, summary = self.compute(functions.tag_result_and_summary, (rule, coarse), *given)
+        summary = functions.ResultSummary(*np.asarray(summary.array))
+        if not summary.worst:
             return box._replace(tag=None)
         if site:
-            self.worst[site] = max(self.worst.get(site, Severity.FINITE), Severity(news.severity))
-        if site and news.born:
-            self.births.append(Birth(site, box.maker, tuple(map(int, self.iteration)), self._clock, width))
+            self.worst[site] = max(self.worst.get(site, Severity.FINITE), Severity(summary.severity))
+        if site and summary.produced:
+            self.occurrences.append(
+                Occurrence(site, box.maker, tuple(map(int, self.iteration)), self._clock, width)
+            )
             self._clock += width
-        if node and news.worst & tags.FAULT:
-            self._follow(node, news.worst, problem)
-            if self.certain and self.certain.reaches_a_check(node, box.maker[1], news.worst):
-                self._collect(self.arrivals.setdefault(FAILED, Arrival()), False, box._replace(tag=tag))
+        if node and summary.worst & tags.FAULT:
+            self._follow(node, summary.worst, problem)
+            if self.certain and self.certain.reaches_a_check(node, box.maker[1], summary.worst):
+                self._collect(
+                    self.at_checks.setdefault(FAILED, FaultsAtCheck()), False, box._replace(tag=tag)
+                )
                 raise _Finished
-        if node and news.worst == ~news.not_least and news.worst & NAN and self._may_fill:
+        if node and summary.worst == ~summary.not_least and summary.worst & NAN and self._may_fill:
             aval = node.eqn.outvars[box.maker[1]].aval
             if jnp.issubdtype(aval.dtype, jnp.floating):  # A complex NaN may have a finite part.
-                return spoilt(aval, news.worst, box.maker)._replace(recipe=box.recipe)
-        return box._replace(tag=tag, largest=news.worst)
+                return all_nan(aval, summary.worst, box.maker)._replace(recipe=box.recipe)
+        return box._replace(tag=tag, largest=summary.worst)
 
     def _width(self, site: Site, maker: Maker) -> int:
         """Returns how many numbers the faults of a site get: one for each element, or one in all."""
-        if self.aim.numbered is None:
+        if self.run_options.numbered is None:
             fits = site.size <= _MOST_NUMBERED and self._clock + site.size < tags.LAST // 2
         else:
-            fits = maker in self.aim.numbered and self._clock + site.size < tags.LAST - _MOST_NUMBERED
+            fits = maker in self.run_options.numbered and self._clock + site.size < tags.LAST - _MOST_NUMBERED
         return site.size if fits and not self.options.coarse else 1
 
     def _follow(self, node: Node, worst: np.uint32, problem: str) -> None:
         """Notes what became of the fault that leads in an operation's result."""
-        birth = self._birth_of(worst)
-        if birth.maker[0] == len(self.events) - 1:
+        occurrence = self._occurrence_of(worst)
+        if occurrence.maker[0] == len(self.events) - 1:
             return
-        if worst & NAN and birth.became_nan_at is None:
-            birth.became_nan_at = node
-        if (problem or not node.op.flow) and birth.inexact is None:
-            birth.inexact = node, problem
+        if worst & NAN and occurrence.became_nan_at is None:
+            occurrence.became_nan_at = node
+        if (problem or not node.op.flow) and occurrence.inexact is None:
+            occurrence.inexact = node, problem
 
-    def _birth_of(self, tag: np.uint32) -> Birth:
-        return self.births[bisect.bisect(self.births, tags.decode(tag), key=lambda birth: birth.number) - 1]
+    def _occurrence_of(self, tag: np.uint32) -> Occurrence:
+        return self.occurrences[
+            bisect.bisect(self.occurrences, tags.decode(tag), key=lambda occurrence: occurrence.number) - 1
+        ]
 
     # Checks.
 
     def avoids(self, node: Node, branch: Body, index: Tagged) -> ArrayLike:
-        return bool((self.read(host_kernels.extremes, None, index.value) != node.bodies.index(branch)).any())
+        return bool((self.read(functions.extremes, None, index.value) != node.bodies.index(branch)).any())
 
     def look(self, check: Check, boxes: Sequence[Tagged], when: Any = True) -> None:
         boxes = [box for box in boxes if box.tag is not None]
         if not boxes or not (
-            when if isinstance(when, bool) else self.read(host_kernels.extremes, None, when)[1]
+            when if isinstance(when, bool) else self.read(functions.extremes, None, when)[1]
         ):
             return
-        arrival = self.arrivals.setdefault(check, Arrival())
+        at_check = self.at_checks.setdefault(check, FaultsAtCheck())
         for box in boxes:
-            if check in self.aim.patterned:
+            if check in self.run_options.patterned:
                 whole = isinstance(box.value, Filled)
-                arrival.pattern = 0 if whole else int(tags.pattern_and_first(box.value)[0])
+                at_check.pattern = 0 if whole else int(tags.pattern_and_first(box.value)[0])
             elif check.kind != "output":
                 self.worst[check] = max(
                     self.worst.get(check, Severity.FINITE), Severity(self.severity(box.value))
                 )
-            self._collect(arrival, check.limit > Severity.FINITE, box)
+            self._collect(at_check, check.limit > Severity.FINITE, box)
 
     def _note_decision(self, node: Node, boxes: list[Tagged]) -> None:
         compared = decisions.compared(node, boxes)
-        odd = self.compute(host_kernels.arbitrary, self.replay.signature(node), [box[:2] for box in compared])
+        odd = self.compute(functions.arbitrary, self.replay.signature(node), [box[:2] for box in compared])
         for box in (Tagged(value, tag) for value, tag in odd if tag is not None):
             if not (worst := Severity(self.severity(box.value))):
                 continue
             self.worst[node] = max(self.worst.get(node, worst), worst)
-            arrival, infinities = self.decided_on.setdefault(node, Arrival()), Arrival()
-            self._collect(arrival, True, box)
+            at_check, infinities = self.decided_on.setdefault(node, FaultsAtCheck()), FaultsAtCheck()
+            self._collect(at_check, True, box)
             self._collect(infinities, False, box)
             faults = infinities.faults.items()
-            arrival.faults |= {b: at for b, at in faults if decisions.is_misled_by(node, b.site)}
+            at_check.faults |= {b: at for b, at in faults if decisions.is_misled_by(node, b.site)}
 
-    def _collect(self, arrival: Arrival, allow_inf: bool, box: Tagged) -> None:
+    def _collect(self, at_check: FaultsAtCheck, allow_inf: bool, box: Tagged) -> None:
         after = FOCUS | tags.NUMBER | np.uint32(1)
         for _ in range(MOST_ORIGINS):
             static = allow_inf, self.options.coarse
             value, tag = (np.float32(np.nan), box.tag.element) if isinstance(box.tag, Filled) else box[:2]
-            seen = Reached(*self.read(host_kernels.reached, static, value, tag, after))
-            arrival.worst = max(arrival.worst, seen.worst)
+            seen = Reached(*self.read(functions.reached, static, value, tag, after))
+            at_check.worst = max(at_check.worst, seen.worst)
             if not seen.next_fault:
                 return
-            birth = self._birth_of(seen.next_fault)
-            element = int(tags.decode(seen.next_fault)) - birth.number
-            arrival.faults[birth] = min(element, arrival.faults.get(birth, element))
-            after = seen.next_fault & FOCUS | tags.encode(np.int32(birth.number + birth.width - 1))
+            occurrence = self._occurrence_of(seen.next_fault)
+            element = int(tags.decode(seen.next_fault)) - occurrence.number
+            at_check.faults[occurrence] = min(element, at_check.faults.get(occurrence, element))
+            after = seen.next_fault & FOCUS | tags.encode(np.int32(occurrence.number + occurrence.width - 1))

@@ -13,14 +13,15 @@ import numpy as np
 from stablenum._jaxpr import source
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.sites import Site, holds_floats
-from stablenum._replay import clock, host_kernels, kernels, skipping
-from stablenum._replay.certain import Certain
-from stablenum._replay.host import HostOperations, Unsuited
-from stablenum._replay.kernels import Filled, Kernel, Region
-from stablenum._replay.loop_log import LoopLog
-from stablenum._replay.records import Tagged, spoilt
+from stablenum._replay import clock
+from stablenum._replay.host import functions, kernels, skipping
+from stablenum._replay.host.certain import Certain
+from stablenum._replay.host.kernels import Filled, Kernel, Region
+from stablenum._replay.host.loop_log import LoopLog
+from stablenum._replay.host.operations import HostOperations, Unsuited
+from stablenum._replay.host.records import Tagged, all_nan
+from stablenum._replay.host.skipping import NEVER, Known, Loop, Progress, Stretch
 from stablenum._replay.replay import RAISED
-from stablenum._replay.skipping import NEVER, Known, Loop, Progress, Stretch
 from stablenum._step.traced import Check
 
 # In operations. A step no longer than this compiles its whole replay in seconds, and that is exact.
@@ -54,7 +55,7 @@ class _Stacks:
     def write(self, ys: list[Tagged], done: int) -> None:
         index = np.int32(self._loop.position(done))
         self.values = [
-            self._host.compute(host_kernels.with_row, aval, stack, y.value, index)
+            self._host.compute(functions.with_row, aval, stack, y.value, index)
             for aval, stack, y in zip(self._avals, self.values, ys, strict=True)
         ]
         self.write_tags(ys, done, done + 1)
@@ -65,12 +66,12 @@ class _Stacks:
             if y.tag is not None:
                 static = self._avals[i], self._host.options.coarse
                 self._tags[i] = self._host.compute(
-                    host_kernels.with_tag_rows, static, self._tags[i], y.tag, rows
+                    functions.with_tag_rows, static, self._tags[i], y.tag, rows
                 )
 
     def boxes(self) -> list[Tagged]:
         return [
-            Tagged(self._host.compute(host_kernels.blank_stack, aval) if stack is None else stack, tag)
+            Tagged(self._host.compute(functions.blank_stack, aval) if stack is None else stack, tag)
             for aval, stack, tag in zip(self._avals, self.values, self._tags, strict=True)
         ]
 
@@ -80,7 +81,7 @@ class HostReplay(HostOperations):
 
     def _nodes_to_run(self, body: Body, env: dict[Any, Tagged]) -> Iterator[Node]:
         """The code before a loop of a long run is compiled whole, so the loop starts from the same bits."""
-        if self.aim.finds_masked or self.region or not self._is_long_run:
+        if self.run_options.finds_masked or self.region or not self._is_long_run:
             yield from body.nodes
             return
         waiting: list[Node] = []
@@ -113,25 +114,25 @@ class HostReplay(HostOperations):
         return not is_bad
 
     def cond(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
-        low, high = self.read(host_kernels.extremes, None, boxes[0].value)
+        low, high = self.read(functions.extremes, None, boxes[0].value)
         if low != high and not self._may_run_everywhere(node):
             raise Unsuited("the shards take different branches")
         outs = self.run(node.bodies[low], boxes[1:])
         for branch in range(low + 1, high + 1):
-            taken = self.compute(host_kernels.equals, branch, boxes[0].value)
+            taken = self.compute(functions.equals, branch, boxes[0].value)
             outs = self._select(taken, self.run(node.bodies[branch], boxes[1:]), outs)
         return outs
 
     def _may_run_everywhere(self, node: Node) -> bool:
         """Tells whether a shard may run a branch that it does not take: it must end, and show nothing."""
         names = {inner.name for body in node.bodies for inner in body.walk()}
-        shows_masked = self.aim.finds_masked and not source.is_in_safe_function(node)
+        shows_masked = self.run_options.finds_masked and not source.is_in_safe_function(node)
         return not shows_masked and names.isdisjoint(("while", "stablenum_mark"))
 
     def _select(self, where: Any, new: list[Tagged], old: list[Tagged]) -> list[Tagged]:
         pairs = zip(new, old, strict=True)
         return [
-            Tagged(*self.compute(host_kernels.select, self.options.coarse, where, a[:2], b[:2]))
+            Tagged(*self.compute(functions.select, self.options.coarse, where, a[:2], b[:2]))
             for a, b in pairs
         ]
 
@@ -143,7 +144,7 @@ class HostReplay(HostOperations):
 
         def cross(kernel: Kernel, static: Any, box: Tagged, var: Any) -> Tagged:
             if isinstance(box.tag, Filled):
-                return spoilt(var.aval, box.largest)
+                return all_nan(var.aval, box.largest)
             value, tag = self.compute(kernel, static, box.value, box.tag)
             return box._replace(value=value, tag=tag)
 
@@ -156,16 +157,23 @@ class HostReplay(HostOperations):
 
     def scan(self, node: Node, boxes: list[Tagged]) -> list[Tagged]:
         """Runs each iteration in which something happens, and skips over the others."""
-        loop = Loop(self.replay, self.options, node, self._watched(node), self.aim.finds_masked)
+        loop = Loop(self.replay, self.options, node, self._watched(node), self.run_options.finds_masked)
         fixed, carried = node.carry.start, node.carried
         consts, carry, xs = boxes[:fixed], boxes[fixed : fixed + carried], boxes[fixed + carried :]
         stacks, done = _Stacks(self, loop), 0
         ys = [Tagged(None)] * len(stacks.values)
         # That faults which one iteration has left in place stay there is likely, but not certain.
-        may_assume = self.replay.body.size > SHORT_STEP or self.aim.finds_masked or self.options.coarse
+        may_assume = (
+            self.replay.body.size > SHORT_STEP or self.run_options.finds_masked or self.options.coarse
+        )
         settled = False
-        if self.aim.failed and not self.certain and not self.iteration and operations_run(node) >= LONG_RUN:
-            self.certain = Certain(self.replay.body, self.aim.failed)
+        if (
+            self.run_options.failed
+            and not self.certain
+            and not self.iteration
+            and operations_run(node) >= LONG_RUN
+        ):
+            self.certain = Certain(self.replay.body, self.run_options.failed)
         while done != loop.length:
             if self._may_skip(loop, done, carry, settled):
                 done, carry = self._skip(loop, done, consts, carry, xs, ys if settled else None, stacks)
@@ -196,7 +204,7 @@ class HostReplay(HostOperations):
             return self.run(body, [*consts, *carry, *map(self._row, xs, body.invars[node.carry.stop :])])
         test, body = node.bodies
         going = self.run(test, node.operands_of(test, [*consts, *carry]))[0].value
-        all_go, any_goes = self.read(host_kernels.extremes, None, going)
+        all_go, any_goes = self.read(functions.extremes, None, going)
         if not any_goes:
             return None
         outs = self.run(body, node.operands_of(body, [*consts, *carry]))
@@ -204,25 +212,25 @@ class HostReplay(HostOperations):
 
     def _row(self, x: Tagged, var: Any) -> Tagged:
         if isinstance(x.tag, Filled):
-            return spoilt(var.aval, x.largest)
+            return all_nan(var.aval, x.largest)
         index = np.int32(self.iteration[-1])
-        value = self.compute(host_kernels.row, None, x.value, index)
+        value = self.compute(functions.row, None, x.value, index)
         if x.tag is None or not holds_floats(var.aval) or self.is_finite(value):
             return Tagged(value)
-        return Tagged(value, self.compute(host_kernels.row, None, x.tag, index))
+        return Tagged(value, self.compute(functions.row, None, x.tag, index))
 
     def _has_same_tags(self, new: Tagged, old: Tagged) -> bool:
         if new.tag is None or old.tag is None:
             return new.tag is old.tag
         if isinstance(new.tag, Filled) and isinstance(old.tag, Filled):
             return new.largest == old.largest
-        return bool(self.read(host_kernels.same_tags, None, new.tag, old.tag))
+        return bool(self.read(functions.same_tags, None, new.tag, old.tag))
 
     def _watched(self, node: Node) -> tuple[Check | Site | Node, ...]:
         inside = [inner for body in node.bodies for inner in body.walk()]
         names = [inner.eqn.params["name"] for inner in inside if inner.name == "stablenum_mark"]
         checks = [self.replay.marks[name] for name in dict.fromkeys(names) if name in self.replay.marks]
-        if not self.aim.finds_masked:
+        if not self.run_options.finds_masked:
             return (*checks, RAISED)
         sites = [site for inner in inside for site in self.sites.results[inner].values()]
         return (*checks, RAISED, *sites, *(inner for inner in inside if inner in self.replay.decisions))
@@ -237,7 +245,7 @@ class HostReplay(HostOperations):
 
     def _check_effort(self) -> None:
         size = self.replay.body.size
-        is_last_resort = self.aim.finds_masked or self.options.coarse
+        is_last_resort = self.run_options.finds_masked or self.options.coarse
         if len(self.events) > 40 * size + (100 if is_last_resort else 2) * SHORT_STEP:
             raise Unsuited("too many iterations of a loop hold a NaN or an infinity")
 
@@ -275,33 +283,33 @@ class HostReplay(HostOperations):
     def _advance(
         self, loop: Loop, now: Progress, consts: list[Tagged], xs: list[Tagged], known: Known
     ) -> Progress:
-        """Runs chunks of iterations until one has news, and bisects it. Returns the state before that."""
+        """Runs chunks of iterations, and bisects the first with a new fault. Returns the state before it."""
         avals = (atom.aval for atom in loop.node.eqn.invars)
         fixed, rows = [self._array(box.value, next(avals)) for box in consts], [x.value for x in xs]
         worst = np.array([self.worst.get(item, 0) for item in loop.watched], np.int8)
         advance = self.kernels.get_loop(skipping.advance, loop, self.region)
-        first_news = self.kernels.get_loop(skipping.first_news, loop, self.region, agreed=True)
-        log, limit, news_by = self._log_of(loop, now.done), loop.length or NEVER, NEVER
+        first_new_fault = self.kernels.get_loop(skipping.first_new_fault, loop, self.region, agreed=True)
+        log, limit, fault_by = self._log_of(loop, now.done), loop.length or NEVER, NEVER
         if log and not now.done:
             log.note_healthy(0, now)
         while now.done < limit:
-            if news_by < NEVER:
-                count = (news_by - now.done + 1) // 2
+            if fault_by < NEVER:
+                count = (fault_by - now.done + 1) // 2
             else:
                 count = min(now.done // 8, limit // _MOST_CHUNKS) if log else now.done * 4
             before, stop = np.int32(now.done), min(now.done + max(count, 1), limit)
             tapes, outer = self.inputs.tapes, list(map(np.int32, self.iteration))
             later, flag = advance(fixed, now._replace(done=before), np.int32(stop), rows, worst, tapes, outer)
-            done, latest = np.asarray(first_news(before, later, flag, known)).tolist()
+            done, latest = np.asarray(first_new_fault(before, later, flag, known)).tolist()
             clock.tick(from_host=True)
             if latest == now.done:
                 if log:
-                    log.note_news(now, later)
+                    log.note_new_fault(now, later)
                 break
             if latest < NEVER:
-                news_by = latest
+                fault_by = latest
                 continue
-            now, news_by = later._replace(done=done), news_by if done <= news_by else NEVER
+            now, fault_by = later._replace(done=done), fault_by if done <= fault_by else NEVER
             if log:
                 log.note_healthy(done, now)
                 clock.set_stage(
@@ -313,12 +321,12 @@ class HostReplay(HostOperations):
 
     def _log_of(self, loop: Loop, done: int) -> LoopLog | None:
         """The first run logs each outermost loop, for as long as no fault has been produced in it."""
-        if self.iteration or self.region or self.aim.keep:
+        if self.iteration or self.region or self.run_options.keep:
             return None
         log = self.memory.logs.setdefault(loop.node, LoopLog(loop))
         is_faulty = any(
             b.site.kind != "written" and b.iteration and loop.node in b.site.node.lineage()
-            for b in self.births
+            for b in self.occurrences
             if b.site.node
         )
         if is_faulty or done < log.done:
@@ -329,10 +337,10 @@ class HostReplay(HostOperations):
     def _array(self, value: Any, aval: Any) -> Any:
         """Returns an array of a type that is not weak, with zeros for None."""
         if value is None:
-            return self.compute(host_kernels.blank_stack, aval)
+            return self.compute(functions.blank_stack, aval)
         if isinstance(value, jax.Array) and not jax.typeof(value).weak_type:
             return value
-        return self.compute(host_kernels.as_array, None, value)
+        return self.compute(functions.as_array, None, value)
 
     def _with_tags_of(self, old: Tagged, value: Any, aval: Any) -> Tagged:
         """Keeps the tags of those elements that are still bad."""
@@ -340,7 +348,7 @@ class HostReplay(HostOperations):
             return Tagged(value)
         return Tagged(
             value,
-            self.compute(host_kernels.where_bad, self.options.coarse, value, old.tag),
+            self.compute(functions.where_bad, self.options.coarse, value, old.tag),
             None,
             old.largest,
         )

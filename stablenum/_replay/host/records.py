@@ -14,9 +14,9 @@ from stablenum._jaxpr.nodes import Node
 from stablenum._jaxpr.sites import Site, holds_floats
 from stablenum._primitives import Kind
 from stablenum._replay import rules
-from stablenum._replay.kernels import Filled, Region
-from stablenum._replay.loop_log import LoopLog
-from stablenum._replay.skipping import Progress
+from stablenum._replay.host.kernels import Filled, Region
+from stablenum._replay.host.loop_log import LoopLog
+from stablenum._replay.host.skipping import Progress
 from stablenum._replay.tags import NONE
 from stablenum._step.traced import Check
 
@@ -49,7 +49,7 @@ class Tagged(NamedTuple):
     recipe: Recipe | None = None
 
 
-def spoilt(aval: Any, tag: np.uint32, maker: Maker | None = None) -> Tagged:
+def all_nan(aval: Any, tag: np.uint32, maker: Maker | None = None) -> Tagged:
     """Returns, in no memory, an array that is NaN throughout for one reason, as after a bad loss."""
     return Tagged(Filled(aval.dtype.type(np.nan), aval), Filled(tag, aval), maker, tag)
 
@@ -90,7 +90,7 @@ class Kept(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Birth:
+class Occurrence:
     """The faults that one site made in one iteration.
 
     Attributes:
@@ -109,12 +109,12 @@ class Birth:
 
 
 @dataclasses.dataclass(frozen=True)
-class Aim:
+class RunOptions:
     """What one run is for.
 
     Attributes:
       finds_masked: whether it must see the faults that reach nothing, also in loops.
-      numbered: the births whose elements get a number each. None leaves that to their size.
+      numbered: the occurrences whose elements get a number each. None leaves that to their size.
       outranking: the sites whose faults are to outrank all others.
       failed: the checks that the real run failed. A long run ends at a fault that is certain to reach one.
       patterned: the outputs whose patterns it reads.
@@ -143,14 +143,14 @@ class Memory:
 
 
 @dataclasses.dataclass
-class Arrival:
+class FaultsAtCheck:
     """What reached one check.
 
     Attributes:
-      faults: the earliest births, each with the first of its elements that arrived.
+      faults: the earliest occurrences, each with the first of its elements that arrived.
       pattern: for an output, which of its elements are bad.
     """
 
     worst: int = 0
-    faults: dict[Birth, int] = dataclasses.field(default_factory=dict)
+    faults: dict[Occurrence, int] = dataclasses.field(default_factory=dict)
     pattern: int | None = None
