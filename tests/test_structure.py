@@ -1,4 +1,6 @@
 import ast
+import collections
+import graphlib
 import re
 
 import pytest
@@ -50,3 +52,48 @@ def test_no_code_path_is_the_cpus_own():
         path.relative_to(ROOT / "stablenum").as_posix() for path in SOURCES if asks.search(path.read_text())
     }
     assert found <= allowed
+
+
+def test_no_two_classes_share_a_name():
+    public_twice = {"linen.py", "nnx.py", "keras.py"}  # Their classes are used as `sn.nnx.BatchNorm`.
+    names = collections.Counter(
+        node.name.lstrip("_")
+        for path in SOURCES
+        if not (path.parent.name == "stablenum" and path.name in public_twice)
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_no_import_circle():
+    """Imports inside a function or under TYPE_CHECKING count too."""
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCES}
+    graph = {
+        module: {used for name in imports(path) for used in (name, name.rpartition(".")[0])} & set(modules)
+        for module, path in modules.items()
+    }
+    assert len(graph["stablenum._report.report"]) > 3
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def reads_words(source):
+    """Returns the lines that test the text of a cause, a hint, a note or a whole report."""
+    prose = re.compile(r"\.(cause|hint|trigger)\b(?!\.)|\bnotes?\b|\bhint\b|^str\((\w+\.)*(report|origin)\)")
+    searches = ("startswith", "endswith", "find", "index", "count", "search", "match", "fullmatch")
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Compare):
+            parts = [node.left, *node.comparators]
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) in searches:
+            parts = [node.func.value, *node.args]
+        else:
+            continue
+        has_words = any(isinstance(part, ast.Constant) and isinstance(part.value, str) for part in parts)
+        if has_words and any(prose.search(ast.unparse(part)) for part in parts):
+            yield ast.unparse(node)
+
+
+def test_no_branch_depends_on_the_words_of_a_message():
+    bad = '"overflow" in origin.cause; origin.hint.startswith("Use"); re.search("a", str(error.report))'
+    assert len(list(reads_words(bad))) == 3
+    assert [(path.name, line) for path in SOURCES for line in reads_words(path.read_text())] == []

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import textwrap
 from typing import Any
 
 from stablenum._report import render
 from stablenum._report.origin import Origin
+from stablenum._report.page import Heading, Page, Paragraph, Part, Rows, Tone
 from stablenum._report.report import Report
 
 FORMAT_VERSION = 1
-_WIDTH = 100
 _NEXT = (
     "Fix each line below. If its trigger cannot occur in your training, rule that out with `bounds`, "
     "`valid` or `fixed`, or name the line in `accept`."
 )
-
-Rows = list[tuple[str, str]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -39,7 +36,7 @@ class Finding:
     report: Report
 
     def __str__(self) -> str:
-        return _text([_block(self)])
+        return Page(_parts(self), Tone.BAD).text()
 
     __repr__ = __str__
 
@@ -111,33 +108,35 @@ class Audit:
         }
 
     def __str__(self) -> str:
-        return _text(_blocks(self))
+        return _page(self).text()
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        colour = "#d9443c" if self.findings else "#2e9e5b" if self.complete else "#d9a13c"
-        style = f"border-left:4px solid {colour};padding:.4em 1em;max-width:64em"
-        return f'<div style="{style}">{"".join(_html(*block) for block in _blocks(self))}</div>'
+        return _page(self).html()
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number or 'no'} {noun}{'s' if number > 1 else ''}"
 
 
-def _block(finding: Finding) -> tuple[str, Rows]:
+def _parts(finding: Finding) -> list[Part]:
     origin, report = finding.origin, finding.report
     rows = [("Trigger", finding.trigger), ("Outputs", render.some_paths(report.outputs))]
     rows += [("Note", note) for note in report.notes]
     if origin is None:
-        return "non-finite output of unknown origin", rows
+        return [Heading("non-finite output of unknown origin"), Rows(rows)]
     rows += [("Decided", origin.details["Decided"])] if "Decided" in origin.details else []
-    line = [("Line", f"{render.place(origin.file, origin.line)}  {origin.source}")] if origin.file else []
+    line = [f"{render.place(origin.file, origin.line)}  {origin.source}"] if origin.file else []
     scope = f" in {origin.scope}" if origin.scope else ""
-    return f"{origin.cause}{scope} ({origin.phase})", [*line, *rows, ("Fix", origin.hint)]
+    return [
+        Heading(f"{origin.cause}{scope} ({origin.phase})", line),
+        Rows(rows),
+        Paragraph("Fix", origin.hint),
+    ]
 
 
-def _blocks(audit: Audit) -> list[tuple[str, Rows]]:
+def _page(audit: Audit) -> Page:
     ending = "" if audit.complete else ", and the search is incomplete"
     search = [
         ("Data", render.some_paths(audit.data) or "none"),
@@ -150,29 +149,6 @@ def _blocks(audit: Audit) -> list[tuple[str, Rows]]:
     if audit.findings and audit.tried:
         search.append(("Next", _NEXT))
     headline = f"audit: {_count(len(audit.findings), 'finding')} in {_count(audit.runs, 'run')}{ending}"
-    return [(headline, search), *map(_block, audit.findings)]
-
-
-def _text(blocks: list[tuple[str, Rows]]) -> str:
-    def lines(label: str, value: str) -> list[str]:
-        value = render.printable(value)
-        width = len(value) + 1 if label == "Line" else _WIDTH - 12
-        wrapped = textwrap.wrap(value, width, break_long_words=False, break_on_hyphens=False)
-        return [f"  {'' if i else label:9} {line}" for i, line in enumerate(wrapped)]
-
-    return "\n\n".join(
-        "\n".join([render.printable(title), *(line for row in rows for line in lines(*row))])
-        for title, rows in blocks
-    )
-
-
-def _html(title: str, rows: Rows) -> str:
-    """Colours are inherited, so that it suits light and dark notebooks."""
-    cell = "text-align:left;vertical-align:top;padding:.15em 1em .15em 0;overflow-wrap:anywhere"
-    body = "".join(
-        f'<tr><th style="{cell};opacity:.7">{label}</th><td style="{cell}">{render.escape(value)}</td></tr>'
-        for label, value in rows
-        if value
-    )
-    style = "border-collapse:collapse;color:inherit;font:inherit;margin-bottom:.7em"
-    return f'<strong>{render.escape(title)}</strong><table style="{style}">{body}</table>'
+    findings = [part for finding in audit.findings for part in _parts(finding)]
+    tone = Tone.BAD if audit.findings else Tone.GOOD if audit.complete else Tone.DOUBTFUL
+    return Page([Heading(headline), Rows(search), *findings], tone)

@@ -10,6 +10,7 @@ import numpy as np
 
 from stablenum._dump import arrays, read, tree_json
 from stablenum._report import render
+from stablenum._report.page import Page, Rows, Table
 
 _COLUMNS = ("Array", "Type", "Min", "Max", "Non-finite")
 
@@ -71,40 +72,28 @@ def _facts(opened: read.Opened) -> list[tuple[str, str]]:
     return facts
 
 
-def _table(rows: list[dict[str, Any]]) -> list[tuple[str, ...]]:
+def _page(opened: read.Opened, rows: list[dict[str, Any]]) -> Page:
     def cells(row: dict[str, Any]) -> tuple[str, ...]:
         numbers = (
             "-" if row[key] is None else render.number(row[key]) for key in ("min", "max", "nonfinite")
         )
-        return render.printable(row["name"]), row["dtype"] + render.subscript(row["shape"]), *numbers
+        return row["name"], row["dtype"] + render.subscript(row["shape"]), *numbers
 
-    return [_COLUMNS, *map(cells, rows)] if rows else []
+    page = opened.report.page()
+    return Page([*page.parts, Rows(_facts(opened)), Table(_COLUMNS, list(map(cells, rows)))], page.tone)
 
 
 def as_text(opened: read.Opened, rows: list[dict[str, Any]]) -> str:
-    table = _table(rows)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    blocks = [
-        [f"  {label:9} {value}" for label, value in _facts(opened)],
-        ["  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in table],
-    ]
-    return "\n\n".join([str(opened.report), *("\n".join(map(render.printable, b)) for b in blocks if b)])
+    return _page(opened, rows).text()
 
 
 def as_html(opened: read.Opened, rows: list[dict[str, Any]]) -> str:
-    def table(lines: list[Any]) -> str:
-        cells = ("".join(f"<td>{render.escape(cell)}</td>" for cell in line) for line in lines)
-        return f"<table>{''.join(f'<tr>{line}</tr>' for line in cells)}</table>"
-
-    page = (
-        '<!doctype html><html lang="en"><meta charset="utf-8"><title>stablenum dump</title><style>'
-        ":root{color-scheme:light dark;font-family:system-ui}body>table{margin:1em}"
-        "td{padding:.15em 1em .15em 0}#arrays tr:first-child{font-weight:bold}"
-        "#arrays{margin:1em}</style><body>"
-        f'{opened.report._repr_html_()}{table(_facts(opened))}<div id="arrays">{table(_table(rows))}</div>'
-        "</body></html>"
+    document = (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><title>stablenum dump</title>'
+        "<style>:root{color-scheme:light dark;font-family:system-ui}</style>"
+        f"<body>{_page(opened, rows).html()}</body></html>"
     )
-    return page.encode("ascii", "xmlcharrefreplace").decode()
+    return document.encode("ascii", "xmlcharrefreplace").decode()
 
 
 def as_json(opened: read.Opened, rows: list[dict[str, Any]]) -> str:

@@ -10,7 +10,7 @@ from stablenum._guard.calls import Dispatched
 from stablenum._guard.plan import Plan
 from stablenum._report.history import OPENING, History, Outputs, history_of
 
-_ROWS = 256
+_ROWS = 256  # Enough for a chart. With 1,000 outputs the table takes 2 MB.
 _DROPPED = 64  # Rows, each time that the table is full.
 
 

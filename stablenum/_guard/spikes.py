@@ -32,7 +32,7 @@ _RANGES, _RANGES_IF_NEVER_FELL = 10, 1000
 _SMALL, _RANGES_IF_SMALL = 0.1, 100_000
 _LEAST_RISE = 100  # For other losses. A batch of one example took a healthy one from 1 to 18.
 _CALM_CALLS = 32  # Below the limit, to end an episode.
-_MOST_WARNINGS = 3
+_MOST_WARNINGS = 3  # Each may run the step again many times, and a ruined run spikes over and over.
 _ATTENTION = re.compile(r"query|\bkey\b|qkv|\b(w_?)?[qk](_proj)?\b", re.IGNORECASE)
 
 

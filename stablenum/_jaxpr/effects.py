@@ -15,7 +15,7 @@ from stablenum._jaxpr.nodes import Body, Equation, Node
 from stablenum._mesh import spread_like, vary
 
 Tapes = list[list[jax.Array]]  # For each recordable callback, each of its results by iteration.
-_MOST_RECORDED_BYTES = 1 << 28
+_MOST_RECORDED_BYTES = 1 << 28  # A data loader in a long scan would otherwise fill the device.
 
 
 def recordable(body: Body) -> list[Node]:

@@ -12,7 +12,7 @@ from stablenum._ops.arguments import align, operands
 from stablenum._ops.scaling import is_zero, laid_out_like, magnitude, not_positive, rescale
 from stablenum._ops.slopes import Factors, SafeOp
 
-_LARGE = 2.0**64
+_LARGE = 2.0**64  # Beyond this a square overflows float32.
 _SHIFT = 2.0**32
 
 

@@ -15,9 +15,8 @@ from stablenum._dtypes import promote
 from stablenum._ops.arguments import Axes, Axis, align, canonical_axes, check_shape, common_shape, operands
 from stablenum._ops.arithmetic import divide
 from stablenum._ops.lengths import direction, length
-from stablenum._ops.norms import vector_order
+from stablenum._ops.norms import vector_norm, vector_order
 from stablenum._ops.scaling import top_exponent, two_to
-from stablenum._ops.vector_norms import vector_norm
 
 _BLOCK_ELEMENTS = 1 << 20  # How many differences `safe_cdist` holds at once, if one row of `b` gives no more.
 

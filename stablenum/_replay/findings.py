@@ -30,7 +30,7 @@ from stablenum._replay.tags import Reached
 from stablenum._step.traced import Check
 from stablenum._text import summary
 
-_MOST_MASKED = 16
+_MOST_MASKED = 16  # The arrays of each are kept until all have been read.
 _TOO_LONG = "A loop ran too long for the replay to order the faults in its late iterations."
 _SKIPPED = (
     "The replay skipped iterations of a loop in which the same elements stayed bad. If one was fixed there "

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
+from jax.sharding import AxisType, PartitionSpec
 
 from stablenum._dump.dump import load_dump
 from stablenum._guard.checked import checked
@@ -121,6 +121,18 @@ def shards() -> str:
     )
     _expect(_failure(mapped, x).report, index=(1, 1), shard={"rows": count - 1})
     return f"on {count} devices" if count > 1 else "on a mesh of only 1 device"
+
+
+def ambient_mesh() -> None:
+    """Under `set_mesh` every program of the search must run on the mesh's devices too."""
+    count = jax.local_device_count()
+    step = jax.jit(jax.grad(lambda w, x: _faulty(jnp.sqrt)(x @ w).sum()))
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        mesh = jax.sharding.Mesh(np.array(jax.local_devices()), ("rows",), axis_types=(kind,))
+        with jax.set_mesh(mesh):
+            x = jax.device_put(_ones_but((2 * count, 3), -1, 0), PartitionSpec("rows"))
+            report = _failure(step, jnp.ones(3), x).report
+        _expect(report, index=(2 * count - 1,), phase="backward")
 
 
 def dumps() -> None:

@@ -26,6 +26,7 @@ CHECKS: dict[str, Callable[[], str | None]] = {
     "origins, forward and backward": checker.origins,
     "origins in loops": checker.loops,
     "origins in shards": checker.shards,
+    "origins under set_mesh": checker.ambient_mesh,
     "kept inputs and dumps": checker.dumps,
     "skipping and clipping": training.skipping,
     "skipping spikes": training.spikes,

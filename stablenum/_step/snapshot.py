@@ -26,6 +26,7 @@ from stablenum._jaxpr.source import FRAMEWORKS
 from stablenum._step import nnx
 from stablenum._tree import named_leaves
 
+# A step can reach a whole dataset through a global. Counters and small buffers are what it changes.
 _MOST_OBJECTS = 20_000
 _MOST_COPIED_BYTES = 1 << 16
 _MISSING = object()

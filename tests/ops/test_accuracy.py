@@ -1,9 +1,11 @@
 """Values and gradients against mpmath, over each dtype's whole range."""
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 from benchmarks.accuracy import SUBJECTS, measure
+from stablenum._ops import shortcut
 from tests.ops.catalog import quick_jit
 
 # Accelerators evaluate exp, log and pow to a few more ulps than a CPU does.
@@ -21,6 +23,20 @@ def test_worst_error(subject, dtype):
     (errors,) = measure(subject, [subject.safe], dtype, points=8 if dtype == "float64" else 32, jit=jit)
     assert errors.value <= ULPS[dtype][0] * SLACK
     assert errors.gradient <= ULPS[dtype][1] * SLACK
+
+
+@pytest.mark.slow
+def test_worst_error_of_the_formulas_that_an_accelerator_runs(monkeypatch):
+    asked = []
+    monkeypatch.setattr(shortcut, "on_cpu", lambda: asked.append(1) or jnp.array(False))
+    jax.clear_caches()
+    try:
+        errors = {s.name: measure(s, [s.safe], "float32", points=32)[0] for s in SUBJECTS}
+    finally:
+        jax.clear_caches()
+    value, gradient = (ulps * SLACK for ulps in ULPS["float32"])
+    assert asked
+    assert {name: e for name, e in errors.items() if e.value > value or e.gradient > gradient} == {}
 
 
 def test_the_measure_sees_overflow_and_bias():

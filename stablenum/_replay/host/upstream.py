@@ -27,7 +27,7 @@ from stablenum._report.facts import OperandSource
 from stablenum._report.render import subscript
 
 Sought = Literal["zero", "negative"]
-_MOST_EVENTS = 32
+_MOST_EVENTS = 32  # Operations to look back through. The arrays of each are kept in memory.
 
 
 def ancestors(events: list[Event], serial: int) -> set[int]:
