@@ -6,9 +6,11 @@ import re
 import pytest
 
 import stablenum as sn
+from tests import pages
 from tests.support import ROOT
 
-PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if "```python" in page.read_text()]
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [page for page in MANUAL if "```python" in page.read_text()]
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (sn, sn.linen, sn.nnx, sn.keras)
@@ -16,24 +18,20 @@ PUBLIC = {
 }
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def words_and_numbers(text):
+    """Digits after a decimal point, and errors as small as rounding, differ from one machine to the next."""
+    parts = re.split(r"(\d+\.\d+(?:e[-+]?\d+)?|\d+e[-+]?\d+)", " ".join(text.split()))
+    return parts[::2], list(map(float, parts[1::2]))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page):
-    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "page"})
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/ranges.md"])
-def test_a_page_shows_what_its_example_prints(page, tmp_path, monkeypatch, capsys):
-    code, (shown,) = "\n".join(blocks(ROOT / page, "python")), blocks(ROOT / page, "text")
-    monkeypatch.chdir(tmp_path)
-    (script := tmp_path / "train.py").write_text(code)
-    exec(compile(code, str(script), "exec"), {"__name__": "train"})
-    assert capsys.readouterr().out == shown
+def test_a_page_shows_all_that_its_code_prints(page):
+    text = page.read_text()
+    for printed, shown in zip(pages.outputs(text), [*pages.shown(text), ""], strict=True):
+        (words, numbers), (shown_words, shown_numbers) = map(words_and_numbers, (printed, shown))
+        assert words == shown_words
+        assert numbers == pytest.approx(shown_numbers, rel=0.1, abs=2e-6)
 
 
 @pytest.mark.parametrize("name", PUBLIC)
