@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 
@@ -37,6 +38,17 @@ def vary_alike(x: Any, y: Any) -> tuple[Any, Any]:
 def largest(tree: Any, axes: tuple[Any, ...]) -> Any:
     """Takes each leaf's maximum over the shards along `axes`, which may be none."""
     return lax.pmax(vary(tree), axes) if axes else tree
+
+
+def on_any_shard(flag: jax.Array) -> jax.Array:
+    """Makes a decision that all shards take alike, as they must where a branch holds collectives."""
+    axes = manual_axes()
+    return largest(flag.astype(np.int32), axes) > 0 if axes else flag
+
+
+def sum_over_shards(tree: Any) -> Any:
+    axes = manual_axes()
+    return lax.psum(vary(tree), axes) if axes else tree
 
 
 def spread_like(x: Any, like: Any, dims: tuple[int, ...] | None = None) -> jax.Array:

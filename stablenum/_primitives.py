@@ -10,6 +10,7 @@ import enum
 import math
 import sys
 from collections.abc import Callable
+from typing import NamedTuple
 
 
 class Kind(enum.Enum):
@@ -25,6 +26,20 @@ class Kind(enum.Enum):
     CONTROL = "a loop, a branch or a map over shards"
     EFFECT = "has a side effect that a replay must not repeat"
     OPAQUE = "any result element may depend on any operand element"
+
+
+class Edge(NamedTuple):
+    """A value of one operand at which a primitive has no finite slope.
+
+    Attributes:
+      side: 1 if the domain lies above the point, and -1 if it lies below.
+      is_end: whether there are no values on the other side. A divisor has them.
+    """
+
+    operand: int
+    point: float
+    side: float = 1
+    is_end: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +81,7 @@ class Op:
       drops_nan: whether some operands give a number although another is NaN, as in `1 ** nan`.
       orders: whether it ranks its operands, which a NaN among them makes arbitrary.
       pole: whether its value is infinite wherever its slope is.
+      also_singular: its singular points other than the ends of `domain`.
     """
 
     kind: Kind
@@ -86,6 +102,13 @@ class Op:
     orders: bool = False
     pole: bool = False
     domain: Domain | None = None
+    also_singular: tuple[Edge, ...] = ()
+
+    @property
+    def edges(self) -> tuple[Edge, ...]:
+        """All of its singular points."""
+        ends = (Edge(0, self.domain.high, -1), Edge(0, self.domain.low)) if self.domain else ()
+        return (*(edge for edge in ends if math.isfinite(edge.point)), *self.also_singular)
 
 
 def _kind(kind: Kind, **shared: object) -> Callable[..., Op]:
@@ -100,6 +123,7 @@ _sum = _kind(Kind.REDUCTION, grows=True, keeps_zero=True)
 _product = _kind(Kind.PRODUCT, sums=True, grows=True, keeps_zero=True)
 _matrix = _kind(Kind.MATRIX, flow="matrix")
 _AROUND_INDICES = range(0, 3, 2)
+_FIRST_IS_ZERO, _SECOND_IS_ZERO = (Edge(0, 0, is_end=False),), (Edge(1, 0, is_end=False),)
 
 
 def _log2(x: complex) -> float:
@@ -184,6 +208,7 @@ _ROWS: dict[str, Op] = {
         pole=True,
         log2_size=lambda x, y, **_: _log2(x) - _log2(y),
         domain=Domain("a quotient", "at a divisor at or near 0", safe="safe_divide"),
+        also_singular=_SECOND_IS_ZERO,
     ),
     "pow": _each(
         drops_nan=True,
@@ -199,10 +224,11 @@ _ROWS: dict[str, Op] = {
         pole=True,
         log2_size=lambda x, *, y: y * _log2(x),
         domain=Domain("a negative power", "at or near 0", safe="safe_power"),
+        also_singular=_FIRST_IS_ZERO,
     ),
     "sqrt": _each(keeps_zero=True, domain=Domain("sqrt", "at 0", low=0, safe="safe_sqrt")),
     "rsqrt": _each(pole=True, domain=Domain("rsqrt", "at or near 0", low=0, safe="safe_rsqrt")),
-    "cbrt": _each(tame=True, keeps_zero=True, domain=Domain("cbrt", "at 0")),
+    "cbrt": _each(tame=True, keeps_zero=True, domain=Domain("cbrt", "at 0"), also_singular=_FIRST_IS_ZERO),
     "log": _each(pole=True, domain=Domain("log", "at 0", low=0, safe="safe_log")),
     "log2": _each(pole=True, domain=Domain("log2", "at 0", low=0)),
     "log1p": _each(pole=True, domain=Domain("log1p", "at -1", low=-1)),
@@ -216,12 +242,14 @@ _ROWS: dict[str, Op] = {
     "acosh": _each(domain=Domain("arccosh", "at 1", low=1)),
     "atan2": _each(tame=True, domain=Domain("arctan2", "at the origin", safe="safe_arctan2")),
     "atan2pi": _each(tame=True, domain=Domain("atan2pi", "at the origin")),
-    "lgamma": _each(pole=True, domain=Domain("gammaln", "at a pole")),
-    "digamma": _each(pole=True, domain=Domain("digamma", "at a pole")),
+    "lgamma": _each(pole=True, domain=Domain("gammaln", "at a pole"), also_singular=_FIRST_IS_ZERO),
+    "digamma": _each(pole=True, domain=Domain("digamma", "at a pole"), also_singular=_FIRST_IS_ZERO),
     "fma fmuladd polynomial": _each(grows=True),
     "sin cos tan sinpi cospi tanpi atanpi rem": _each(),
-    """nextafter igamma igammac igamma_grad_a polygamma zeta regularized_incomplete_beta random_gamma
-    random_gamma_grad bitcast-each""": _each(drops_nan=True),
+    "polygamma": _each(drops_nan=True, also_singular=_SECOND_IS_ZERO),
+    "igamma igammac igamma_grad_a": _each(drops_nan=True, also_singular=(Edge(0, 0), Edge(1, 0))),
+    "regularized_incomplete_beta": _each(drops_nan=True, also_singular=(Edge(2, 0), Edge(2, 1, -1))),
+    "nextafter zeta random_gamma random_gamma_grad bitcast-each": _each(drops_nan=True),
     "reduce_sum": _sum(flow="reduce", sums=True),
     "cumsum": _sum(flow="cumulative", sums=True),
     "reduce_window_sum": _sum(flow="window", sums=True),
@@ -294,3 +322,12 @@ def op_of(name: str) -> Op:
 
 def names_where(test: Callable[[Op], bool]) -> tuple[str, ...]:
     return tuple(name for name, op in OPS.items() if test(op))
+
+
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "sign")
+ROUNDINGS = ("floor", "ceil", "round")
+SOLVES = names_where(lambda op: op.flow.endswith("_solve"))
+# These mean something else in another dtype.
+READ_BITS = ("bitcast_convert_type", "nextafter", "ffi_call")
+# JAX 0.12 can linearize these, but cannot split their forward-mode derivative into a value and a tangent.
+NEED_LINEARIZE = ("xla_metadata_call", "compute_on")

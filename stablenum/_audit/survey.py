@@ -21,9 +21,8 @@ from stablenum._jaxpr import source
 from stablenum._jaxpr.evaluate import Evaluator
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._jaxpr.phases import Phases
-from stablenum._primitives import Kind
+from stablenum._primitives import Edge, Kind
 from stablenum._report.report import Origin
-from stablenum._stabilize.nudges import Edge, edges
 from stablenum._tree import is_inexact
 
 _MOST_READ = 1 << 16  # Elements of a constant whose range is worth reading.
@@ -229,7 +228,7 @@ class Survey(Evaluator):
             return
         found = [
             Hazard(node, edge, boxes[edge.operand].inputs)
-            for edge in edges(node)
+            for edge in node.edges
             if self._may_reach(node, edge, operands)
         ]
         if op.domain and op.tame and len(boxes) == 2:

@@ -15,12 +15,17 @@ import jax
 from jax.extend import core
 
 from stablenum import _compat
-from stablenum._primitives import UNKNOWN, Kind, Op, op_of
+from stablenum._primitives import UNKNOWN, Edge, Kind, Op, op_of
+from stablenum._tree import is_inexact
 
-Equation = Any  # A `JaxprEqn`, whose own annotations hide the shapes and dtypes of its operands.
+# JAX's own annotations for these hide the shapes and dtypes, so the names are only for the reader.
+Equation = Any  # A `JaxprEqn`.
+Atom = Any  # A variable or a literal of a jaxpr.
+Aval = Any  # An abstract value, which is a `ShapedArray` unless it is a token.
+Value = Any  # An array, a tracer or a Python number.
 
 
-def variables(atoms: Sequence[Any]) -> list[Any]:
+def variables(atoms: Sequence[Atom]) -> list[Atom]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
@@ -40,7 +45,7 @@ class Body:
         self.constvars = [*self.jaxpr.constvars, *self.jaxpr.invars[: len(captured)]]
         self.invars, self.outvars = self.jaxpr.invars[len(captured) :], self.jaxpr.outvars
         self.parent = parent
-        self.nodes = [Node(eqn, parent, expand) for eqn in self.jaxpr.eqns]
+        self.nodes = [Node(eqn, self, expand) for eqn in self.jaxpr.eqns]
 
     def walk(self) -> Iterator[Node]:
         """Yields every node at any depth, in program order."""
@@ -55,29 +60,43 @@ class Body:
         return sum(1 + sum(body.size for body in node.bodies) for node in self.nodes)
 
     @functools.cached_property
-    def producers(self) -> dict[Any, Node]:
+    def producers(self) -> dict[Atom, Node]:
         return {var: node for node in self.nodes for var in node.eqn.outvars}
 
     @functools.cached_property
-    def finished(self) -> dict[Node, list[Any]]:
+    def constants(self) -> dict[Atom, Value]:
+        return dict(zip(self.constvars, self.consts, strict=True))
+
+    @functools.cached_property
+    def positions(self) -> dict[Atom, int]:
+        return {var: position for position, var in enumerate(self.invars)}
+
+    @functools.cached_property
+    def operand_positions(self) -> list[int]:
+        """For each of its arguments, which of the parent's operands that is."""
+        assert self.parent is not None
+        return self.parent.operands_of(self, list(range(len(self.parent.eqn.invars))))
+
+    @functools.cached_property
+    def finished(self) -> dict[Node, list[Atom]]:
         """For each node, the variables that nothing needs once it has run."""
         return self._last_uses(results=False)
 
     @functools.cached_property
-    def completed(self) -> dict[Node, list[Any]]:
+    def completed(self) -> dict[Node, list[Atom]]:
         """For each node, the body's results that no later node reads."""
         return self._last_uses(results=True)
 
-    def _last_uses(self, results: bool) -> dict[Node, list[Any]]:
+    def _last_uses(self, results: bool) -> dict[Node, list[Atom]]:
         last = {var: node for node in self.nodes for var in (*variables(node.eqn.invars), *node.eqn.outvars)}
         returned = set(variables(self.outvars))
-        found: dict[Node, list[Any]] = {node: [] for node in self.nodes}
+        found: dict[Node, list[Atom]] = {node: [] for node in self.nodes}
         for var, node in last.items():
             if (var in returned) == results:
                 found[node].append(var)
         return found
 
-    def first_reader(self, var: Any) -> Node | None:
+    def first_reader(self, var: Atom) -> Node | None:
         """Returns the first operation that reads `var`, looking into calls and loops."""
         for node in self.nodes:
             if any(atom is var for atom in node.eqn.invars):
@@ -91,9 +110,15 @@ class Body:
 
 @dataclasses.dataclass(eq=False)
 class Node:
+    """One equation at one place in the program. `home` is the body that it stands in."""
+
     eqn: Equation
-    parent: Node | None
+    home: Body
     expand: bool
+
+    @property
+    def parent(self) -> Node | None:
+        return self.home.parent
 
     @property
     def name(self) -> str:
@@ -107,6 +132,13 @@ class Node:
         if self.name == "bitcast_convert_type" and eqn.invars[0].aval.shape == eqn.outvars[0].aval.shape:
             return op_of("copy" if eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype else "bitcast-each")
         return op_of(self.name)
+
+    @property
+    def edges(self) -> tuple[Edge, ...]:
+        """The singular points of its float operands."""
+        if self.name == "integer_pow" and self.eqn.params["y"] >= 0:
+            return ()
+        return tuple(edge for edge in self.op.edges if is_inexact(self.eqn.invars[edge.operand].aval))
 
     @functools.cached_property
     def bodies(self) -> list[Body]:
@@ -149,6 +181,26 @@ class Node:
         """Whether its one body runs once, on its operands."""
         return bool(self.bodies) and self.op.kind is not Kind.CONTROL
 
+    @property
+    def is_loop(self) -> bool:
+        return self.name in ("scan", "while")
+
+    @functools.cached_property
+    def carry(self) -> slice:
+        """For a loop, the operands that it carries. Constants come before them, and a scan's `xs` after.
+
+        The carry is also the first of the results, and the first of what the body returns.
+        """
+        if self.name == "scan":
+            constants, carried = _compat.scan_arity(self.eqn)
+            return slice(constants, constants + carried)
+        return slice(len(self.eqn.invars) - len(self.eqn.outvars), len(self.eqn.invars))
+
+    @property
+    def carried(self) -> int:
+        """How many values a loop carries."""
+        return self.carry.stop - self.carry.start
+
     def operands_of(self, body: Body, operands: list[Any] | None = None) -> list[Any]:
         """Picks the operands that `body` takes, from the equation's own or from their stand-ins."""
         params = self.eqn.params
@@ -173,4 +225,4 @@ class Node:
 
     def loops(self) -> list[Node]:
         """Returns the enclosing loops, outermost first."""
-        return [node for node in self.lineage() if node is not self and node.name in ("scan", "while")][::-1]
+        return [node for node in self.lineage() if node is not self and node.is_loop][::-1]

@@ -11,21 +11,15 @@ from jax import lax
 
 from stablenum._jaxpr.evaluate import Evaluator, bind
 from stablenum._jaxpr.nodes import Body, Node
-from stablenum._stabilize.names import HAVE_RULES, MESSAGES
-from stablenum._stabilize.precision import bind_promoted
+from stablenum._primitives import Kind
 from stablenum._stabilize.rules import Arrays, Flat, placed
 
 
 def only_reports(node: Node) -> bool:
     """Tells whether a node returns its operands or nothing, and is there for its effect."""
-    silent_callback = node.name == "io_callback" and not node.eqn.outvars
-    return silent_callback or node.name in (*MESSAGES, "stablenum_mark")
-
-
-def call_unordered(node: Node, operands: Arrays) -> Arrays:
-    """Calls an `io_callback` that no tape holds. A repair has no place in the order of effects."""
-    eqn = node.eqn.replace(params={**node.eqn.params, "ordered": False})
-    return bind_promoted(Node(eqn, node.parent, node.expand), operands)
+    if node.name == "io_callback":
+        return not node.eqn.outvars
+    return node.op.kind is Kind.EFFECT or node.name == "stablenum_mark"
 
 
 def is_ref(x: Any) -> bool:
@@ -49,9 +43,12 @@ def with_own_refs(fn: Flat, refs: Sequence[int]) -> Flat:
 
 def _taped(body: Body) -> list[Node]:
     """Returns the callbacks whose results can be kept: those that run a known number of times."""
-    unfit = ("while", "shard_map", *HAVE_RULES)
+
+    def is_unfit(node: Node) -> bool:
+        return node.name in ("while", "shard_map") or node.op.own_rule
+
     callbacks = [node for node in body.walk() if node.name == "io_callback"]
-    return [node for node in callbacks if not any(level.name in unfit for level in node.lineage())]
+    return [node for node in callbacks if not any(map(is_unfit, node.lineage()))]
 
 
 class _Tape(Evaluator):
@@ -77,7 +74,7 @@ class _Recorder(_Tape):
         return outs
 
     def enters(self, node: Node) -> bool:
-        return node.name not in HAVE_RULES
+        return not node.op.own_rule
 
 
 class _Player(_Tape):

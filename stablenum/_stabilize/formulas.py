@@ -1,4 +1,4 @@
-"""Derivative rules for the primitives whose own formula cannot be mended term by term.
+"""Derivative rules for the primitives whose own formula cannot be repaired term by term.
 
 Each takes the equation, its operands and their tangents (None for a constant), and returns its results
 and theirs. They may divide by zero: like any rule, they run under the repair.
@@ -18,6 +18,7 @@ from jax.extend import core
 from stablenum._jaxpr.evaluate import bind
 from stablenum._jaxpr.nodes import Equation
 from stablenum._mesh import spread_like
+from stablenum._stabilize import scopes
 from stablenum._stabilize.rules import Arrays
 
 Formula = Callable[[Equation, Arrays, list[Any]], tuple[Arrays, Arrays]]
@@ -40,11 +41,19 @@ def _divide(eqn: Equation, xs: Arrays, ts: list[Any]) -> tuple[Arrays, Arrays]:
 def _arctan2(eqn: Equation, xs: Arrays, ts: list[Any]) -> tuple[Arrays, Arrays]:
     """`x**2 + y**2` underflows to a false singularity."""
     (out,) = bind(eqn, xs)
-    size = lax.stop_gradient(jnp.maximum(*map(abs, xs)))
+    size = scopes.without_tangent(jnp.maximum(*map(abs, xs)))
     size = jnp.where(size == 0, 1, size)
     y, x = lax.optimization_barrier([v / size for v in xs])  # Or XLA merges the divisions again.
     square = (x * x + y * y) * size
     return [out], _total([t * (v / square) for t, v in zip(ts, (x, -y), strict=True) if t is not None], out)
+
+
+def _extremum(eqn: Equation, xs: Arrays, ts: list[Any]) -> tuple[Arrays, Arrays]:
+    """Has JAX's slopes. JAX finds a tie with `==`, which a nearby run would take for a guard."""
+    (out,) = bind(eqn, xs)
+    x, y = xs if eqn.primitive.name == "max" else xs[::-1]
+    shares = [(lax.gt(a, b).astype(out.dtype) + lax.ge(a, b).astype(out.dtype)) / 2 for a, b in ((x, y), (y, x))]
+    return [out], _total([lax.mul(t, share) for t, share in zip(ts, shares, strict=True) if t is not None], out)
 
 
 def _adjoint(x: jax.Array) -> jax.Array:
@@ -96,8 +105,8 @@ def formula(eqn: Equation) -> Formula | None:
     name, params = eqn.primitive.name, eqn.params
     if name == "div" and not isinstance(eqn.invars[1], core.Literal):
         return _divide
-    if name == "atan2" and not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.complexfloating):
-        return _arctan2
+    if name in ("atan2", "max", "min") and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating):
+        return _arctan2 if name == "atan2" else _extremum
     if name in ("svd", "qr"):
         rows, columns = eqn.invars[0].aval.shape[-2:]
         if name == "svd" and params["compute_uv"] and params["subset_by_index"] is None:

@@ -44,3 +44,7 @@ class Packing:
             parts = jnp.split(pack, ends) if len(group) > 1 else [pack]
             arrays |= {i: x.reshape(self._like[i].shape) for i, x in zip(group, parts, strict=True)}
         return [arrays[i] for i in range(len(arrays))]
+
+    def largest(self, packs: Sequence[jax.Array]) -> Arrays:
+        """Returns, for each element of `packs`, the largest finite one of the array that it is part of."""
+        return self.pack([jnp.where(jnp.isfinite(x), x, 0).max(initial=0) for x in self.unpack(packs)])

@@ -10,9 +10,10 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from stablenum._dtypes import upcast
 from stablenum._jaxpr.evaluate import bind
 from stablenum._jaxpr.nodes import Node
-from stablenum._stabilize.names import READ_BITS
+from stablenum._primitives import READ_BITS
 from stablenum._stabilize.rules import Arrays
 
 _HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
@@ -26,9 +27,16 @@ def promoted(x: jax.Array) -> jax.Array:
     return lax.convert_element_type(x, jnp.float32) if is_half(jax.typeof(x)) else x
 
 
+def rounded(x: jax.Array, aval: Any) -> jax.Array:
+    """Rounds a `promoted` array as the plain derivative does, whose type for it is `aval`."""
+    return upcast(x.astype(aval.dtype), x.dtype) if is_half(aval) else x
+
+
 def bind_promoted(node: Node, operands: Arrays) -> Arrays:
     """Applies the node's primitive to `promoted` operands, and returns `promoted` results."""
     eqn = node.eqn
+    if node.name == "io_callback":  # One that no tape holds. A repair has no place in the order of effects.
+        eqn = eqn.replace(params={**eqn.params, "ordered": False})
     avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     if not any(map(is_half, avals)):
         return bind(eqn, operands)

@@ -1,7 +1,9 @@
-"""Rewrites the user's function into the one whose derivative a repair looks at."""
+"""Rewrites the user's function, before it is differentiated, into the one that a repair looks at."""
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,48 +11,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
+from jax.interpreters import ad, batching
 
 from stablenum._finite import widen
-from stablenum._jaxpr import source
 from stablenum._jaxpr.evaluate import Evaluator, bind
 from stablenum._jaxpr.nodes import Body, Node
-from stablenum._jaxpr.phases import Phases
-from stablenum._mesh import vary
-from stablenum._stabilize import clamps
+from stablenum._mesh import spread_like
+from stablenum._primitives import Edge
+from stablenum._stabilize import scopes
 from stablenum._stabilize.formulas import formula
-from stablenum._stabilize.names import CONTROL_FLOW, HAVE_RULES, INNER_SLOPE, INNER_VALUE
 from stablenum._stabilize.program import Outcome
 from stablenum._stabilize.rules import Arrays, differentiable, floats, placed
 
-
-def is_differentiated(node: Node) -> bool:
-    return any("jvp" in source.transformations(level) for level in node.lineage())
-
-
-def holds_derivative(body: Body) -> bool:
-    return any("jvp" in source.transformations(node) for node in body.walk())
+_SIDES = {"max": (1,), "min": (-1,), "clamp": (1, -1)}  # The sides of its bound that each lets through.
 
 
 def careful(body: Body, args: Sequence[jax.Array]) -> Outcome:
-    """Evaluates `body` with the formulas of `formulas.py` as its derivative rules."""
-    inner = holds_derivative(body)
-    evaluator = _InnerMarker(body) if inner else _Preparer(body)
-    results = floats(map(jnp.asarray, evaluator.run(body, args)))
-    values = [lax.stop_gradient(x) for x in results]
-    sound = [jnp.isfinite(widen(x)) for x in values]
-    if not inner:
-        return Outcome(results, sound, values)
-    # The results are derivatives, which a nudge may change. The inner function's value must hold still.
-    return Outcome(results, [ok & jnp.isfinite(evaluator.state) for ok in sound], [evaluator.state])
+    results = floats(map(jnp.asarray, Preparer().run(body, args)))
+    return Outcome(results, [jnp.isfinite(widen(x)) for x in results], results)
 
 
-class _Preparer(Evaluator):
-    def __init__(self, body: Body, state: Any = ()) -> None:
+class Preparer(Evaluator):
+    """Gives the same values, with the rules of `formulas.py` and with each singular result marked."""
+
+    def __init__(self, state: Any = ()) -> None:
         super().__init__(state)
-        self._guarded = clamps.guarded_points(body)
+        # By its id, each result of a clamp, which this keeps alive, and the clamps that it has come through.
+        self._clamped: dict[int, tuple[jax.Array, list[tuple[str, Arrays]]]] = {}
 
     def enters(self, node: Node) -> bool:
-        return node.name not in HAVE_RULES
+        return not node.op.own_rule
 
     def call(self, node: Node, boxes: Arrays) -> Arrays:
         if node.name != "remat2":
@@ -67,70 +58,77 @@ class _Preparer(Evaluator):
         return outs
 
     def primitive(self, node: Node, boxes: Arrays) -> Arrays:
-        eqn = node.eqn
         if node.name == "stablenum_mark":
             return boxes
-        if node in self._guarded and floats(boxes):
-            (out,) = bind(eqn, boxes)
-            for point in self._guarded[node]:
-                out = clamps.with_whole_slope(node, boxes, out, point)
-            return [out]
-        traced = [i for i, x in enumerate(boxes) if isinstance(x, jax.core.Tracer)]
-        if not ((own := formula(eqn)) and floats(boxes[i] for i in traced)):
-            return bind(eqn, boxes)
-        fixed = placed(boxes, traced, [None] * len(traced))
+        if node.op.own_rule:
+            with jax.named_scope(scopes.OWN_RULE):
+                return bind(node.eqn, boxes)
+        boxes = list(boxes)
+        for edge in node.edges:
+            boxes[edge.operand] = self._unclamped(boxes[edge.operand], edge)
+        outs = with_formula(node, boxes)
+        if node.name in _SIDES and floats(outs):
+            before = [clamp for x in boxes for clamp in self._clamps(x)[-1:]]
+            self._clamped[id(outs[0])] = outs[0], [*before, (node.name, boxes)]
+        return [_marked(node, boxes, outs[0])] if node.edges and node.op.domain and not node.op.pole else outs
 
-        def rule(xs: Sequence[jax.Array], moving: dict[int, jax.Array]) -> tuple[Arrays, Arrays]:
-            tangents = placed([None] * len(fixed), [traced[i] for i in moving], moving.values())
-            return own(eqn, placed(fixed, traced, xs), tangents)
+    def _clamps(self, x: jax.Array) -> list[tuple[str, Arrays]]:
+        return self._clamped[id(x)][1] if id(x) in self._clamped else []
 
-        return differentiable(lambda *xs: bind(eqn, placed(fixed, traced, xs)), rule)(
-            *(boxes[i] for i in traced)
-        )
+    def _unclamped(self, x: jax.Array, edge: Edge) -> jax.Array:
+        """Skips a clamp that only touches the edge, as in `arccos(clip(cosine, -1, 1))` at 1.
+
+        It marks the end of the domain. So its flat side is no evidence against a derivative.
+        """
+        for name, operands in self._clamps(x):
+            if edge.is_end and edge.side in _SIDES[name]:
+                tied = operands[1:2] if name == "clamp" else operands
+                ties = functools.reduce(operator.and_, [lax.stop_gradient(y) == edge.point for y in (x, *tied)])
+                x = jnp.where(ties, edge.point + sum(jnp.asarray(y) - edge.point for y in tied), x)
+        return x
 
 
-class _InnerMarker(_Preparer):
-    """Marks the derivatives that the function takes. Its state is the sum of what they are derivatives of."""
+def with_formula(node: Node, operands: Arrays) -> Arrays:
+    """Applies the node's primitive, with its rule from `formulas.py` if it has one."""
+    eqn, traced = node.eqn, [i for i, x in enumerate(operands) if isinstance(x, jax.core.Tracer)]
+    if not ((own := formula(eqn)) and floats(operands[i] for i in traced)):
+        return bind(eqn, operands)
+    fixed = placed(operands, traced, [None] * len(traced))
 
-    def __init__(self, body: Body) -> None:
-        super().__init__(body, jnp.float32(0))
-        self._phases = Phases(body)
-        self._unread: dict[int, jax.Array] = {}  # A value that no inner operation reads is a result.
-        self._slopes: dict[int, jax.Array] = {}  # These, and what is made of them, are no values.
+    def rule(xs: Sequence[jax.Array], moving: dict[int, jax.Array]) -> tuple[Arrays, Arrays]:
+        tangents = placed([None] * len(fixed), [traced[i] for i in moving], moving.values())
+        return own(eqn, placed(fixed, traced, xs), tangents)
 
-    def run(self, body: Body, boxes: Sequence[jax.Array]) -> Arrays:
-        if body.parent and body.parent.name not in (*CONTROL_FLOW, "remat2"):
-            return super().run(body, boxes)
-        outer, self._unread = self._unread, {}
-        outs = super().run(body, boxes)
-        if body.parent and is_differentiated(body.parent):
-            self._read(outs)
-        for x in self._unread.values():
-            self.state += widen(lax.stop_gradient(x)).real.sum().astype(jnp.float32)
-        self._unread = outer
-        return outs
+    apply = differentiable(lambda *xs: bind(eqn, placed(fixed, traced, xs)), rule)
+    return apply(*(operands[i] for i in traced))
 
-    def equation(self, node: Node, boxes: Arrays) -> Arrays:
-        if node.name in CONTROL_FLOW or node.name == "remat2":
-            self._read(boxes)
-        return super().equation(node, boxes)
 
-    def primitive(self, node: Node, boxes: Arrays) -> Arrays:
-        if not is_differentiated(node):
-            return super().primitive(node, boxes)
-        is_slope = self._phases.is_backward(node)
-        with jax.named_scope(INNER_SLOPE if is_slope else INNER_VALUE):
-            outs = super().primitive(node, boxes)
-        if is_slope or any(id(x) in self._slopes for x in boxes):
-            self._slopes.update({id(x): x for x in outs})
-        else:
-            self._read(boxes)
-            self._unread.update({id(x): x for x in floats(outs)} if len(outs) == 1 else {})
-        return outs
+def _marked(node: Node, operands: Arrays, out: jax.Array) -> jax.Array:
+    singular = functools.reduce(operator.or_, [jnp.equal(operands[0], edge.point) for edge in node.edges])
+    if node.name == "pow":
+        singular &= jnp.real(operands[1]) < 1
+    return singular_p.bind(out, spread_like(singular, out))
 
-    def merge(self, axes: tuple[Any, ...]) -> None:
-        self.state = lax.psum(vary(self.state), axes)
 
-    def _read(self, boxes: Arrays) -> None:
-        for x in boxes:
-            self._unread.pop(id(x), None)
+def _transpose(cotangent: Any, _: Any, singular: jax.Array) -> list[Any]:
+    """An infinite slope that meets a cotangent other than 0 is, as a rule, a point with no derivative."""
+    cotangent = ad.instantiate_zeros(cotangent)
+    is_read = widen(cotangent) != 0
+    with jax.named_scope(scopes.NO_DERIVATIVE):
+        dropped = lax.bitwise_and(singular, is_read)
+    return [lax.select(dropped, jnp.zeros_like(cotangent), cotangent), None]
+
+
+def _batch(args: Arrays, dims: Sequence[int | None]) -> tuple[jax.Array, int]:
+    size = next(x.shape[dim] for x, dim in zip(args, dims, strict=True) if dim is not None)
+    x, singular = (batching.bdim_at_front(x, dim, size) for x, dim in zip(args, dims, strict=True))
+    return singular_p.bind(x, spread_like(singular, x)), 0
+
+
+# Returns its first operand. The second says which elements are results at a singular point.
+singular_p = core.Primitive("stablenum_singular")
+singular_p.def_impl(lambda x, singular: x)
+singular_p.def_abstract_eval(lambda x, singular: x)
+ad.primitive_jvps[singular_p] = lambda xs, ts: (xs[0], singular_p.bind(ad.instantiate_zeros(ts[0]), xs[1]))
+ad.primitive_transposes[singular_p] = _transpose
+batching.primitive_batchers[singular_p] = _batch

@@ -1,9 +1,9 @@
-"""The products in a derivative, computed so that a zero tangent leaks nothing."""
+"""The products in a derivative: a zero tangent leaks nothing, and a singular slope can count as zero."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,42 @@ from jax import lax
 from stablenum._finite import widen
 from stablenum._jaxpr.nodes import Node
 from stablenum._mesh import spread_like
+from stablenum._primitives import SOLVES, Kind
+from stablenum._stabilize.precision import bind_promoted
 from stablenum._stabilize.rules import Arrays, replaced
+from stablenum._tree import is_inexact
 
-Compute = Callable[[Arrays], jax.Array]
+
+def is_product(node: Node) -> bool:
+    multiplies = node.name in ("mul", "div", *SOLVES) or (node.op.kind is Kind.PRODUCT and node.op.sums)
+    return multiplies and is_inexact(node.eqn.outvars[0].aval)
+
+
+def singular(node: Node, position: int, slope: jax.Array) -> jax.Array:
+    """Tells which elements of an operand stand for a slope that is not finite."""
+    if node.name == "triangular_solve":
+        has_pivots = not node.eqn.params["unit_diagonal"]
+        return spread_like(jnp.eye(slope.shape[-1], dtype=bool) & has_pivots, slope) & (slope == 0)
+    return _is_zero(slope) | jnp.isnan(widen(slope)) if (node.name, position) == ("div", 1) else _is_bad(slope)
+
+
+def multiply(
+    node: Node, operands: Arrays, slopes: Sequence[int], absorbing: Sequence[int], flat: dict[int, jax.Array]
+) -> jax.Array:
+    """Applies a node of which `is_product` holds.
+
+    Args:
+      slopes: the operands that may be slopes.
+      absorbing: the operands whose zeros make an elementwise product zero, whatever the other is.
+      flat: for some slopes, the elements that count as zero.
+    """
+    if node.name in SOLVES:
+        return _solve(node, operands, flat)
+    if node.op.kind is Kind.PRODUCT:
+        flattened = replaced(operands, {i: _without(operands[i], flags) for i, flags in flat.items()})
+        return _contraction(node, flattened, slopes)
+    (out,), reasons = bind_promoted(node, operands), [*(_is_zero(operands[i]) for i in absorbing), *flat.values()]
+    return _without(out, functools.reduce(jnp.logical_or, reasons)) if reasons else out
 
 
 def _is_bad(x: jax.Array) -> jax.Array:
@@ -25,39 +58,27 @@ def _is_zero(x: jax.Array) -> jax.Array:
     return widen(x) == 0
 
 
-def elementwise(
-    out: jax.Array, absorbing: Arrays, factors: Arrays, divisors: Arrays, flatten: jax.Array
-) -> jax.Array:
-    """Mends the product or quotient `out`.
-
-    Args:
-      absorbing: the operands whose zeros make it zero, whatever the other is.
-      factors: the slopes by which it multiplies.
-      divisors: those by which it divides.
-      flatten: whether a slope that is not finite counts as zero.
-    """
-    singular = [*map(_is_bad, factors), *(_is_zero(x) | jnp.isnan(widen(x)) for x in divisors)]
-    reasons = [*map(_is_zero, absorbing), *(flatten & flags for flags in singular)]
-    return jnp.where(functools.reduce(jnp.logical_or, reasons), jnp.zeros_like(out), out)
+def _without(x: jax.Array, dropped: jax.Array) -> jax.Array:
+    sharding = jax.typeof(x).sharding
+    if sharding.spec.unreduced:  # `where` does not take a sum that the mesh has left unfinished.
+        return jax.sharding.reshard(_without(widen(x), dropped).astype(x.dtype), sharding)
+    return jnp.where(dropped, jnp.zeros_like(x), x)
 
 
-def contraction(
-    node: Node, compute: Compute, operands: Arrays, slopes: Sequence[int], flatten: jax.Array
-) -> jax.Array:
+def _contraction(node: Node, operands: Arrays, slopes: Sequence[int]) -> jax.Array:
     """Computes a matrix product or a convolution. A slope that meets only zeros adds nothing."""
 
-    def without(i: int, dropped: jax.Array) -> jax.Array:
-        return jnp.where(dropped, jnp.zeros_like(operands[i]), operands[i])
+    def compute(changes: dict[int, jax.Array]) -> jax.Array:
+        return bind_promoted(node, replaced(operands, changes))[0]
 
     bad = {i: _is_bad(operands[i]) for i in slopes}
     if node.name == "dot_general":
-        idle = {i: flatten | _meets_only_zeros(node, operands, i) for i in slopes}
-        return compute(replaced(operands, {i: without(i, bad[i] & idle[i]) for i in slopes}))
-    out = compute(replaced(operands, {i: without(i, bad[i]) for i in slopes}))
+        return compute({i: _without(operands[i], bad[i] & _meets_only_zeros(node, operands, i)) for i in slopes})
+    out = compute({i: _without(operands[i], bad[i]) for i in slopes})
     for i in slopes:  # The same product of flags counts the bad terms that were left out.
-        flags = {i: bad[i] & ~flatten, 1 - i: ~_is_zero(operands[1 - i])}
-        met = compute(replaced(operands, {n: x.astype(operands[n].dtype) for n, x in flags.items()}))
-        out = jnp.where(_is_zero(met), out, jnp.full_like(out, jnp.nan))
+        flags = {i: bad[i], 1 - i: ~_is_zero(operands[1 - i])}
+        met = compute({n: x.astype(operands[n].dtype) for n, x in flags.items()})
+        out = out + _without(met * jnp.nan, _is_zero(met))
     return out
 
 
@@ -72,15 +93,13 @@ def _meets_only_zeros(node: Node, operands: Arrays, side: int) -> jax.Array:
     return spread_like(zeros.transpose(order), operands[side], tuple(sorted(mine)))
 
 
-def solve(node: Node, compute: Compute, operands: Arrays, flatten: jax.Array, h: jax.Array) -> jax.Array:
+def _solve(node: Node, operands: Arrays, flat: dict[int, jax.Array]) -> jax.Array:
     """Solves for a tangent. A zero right-hand side gives zero, whatever the matrix."""
-    params, right = node.eqn.params, operands[-1]
-    if node.name == "triangular_solve" and not params["unit_diagonal"]:
-        matrix = operands[0]
-        pivots = spread_like(jnp.eye(matrix.shape[-1], dtype=bool), matrix) & (matrix == 0)
+    right = operands[-1]
+    if node.name == "triangular_solve" and 0 in flat:
         # To divide by a huge pivot is to give its unknown a zero slope.
-        huge = jnp.sqrt(jnp.finfo(matrix.dtype).max) ** 1.75
-        operands = [jnp.where(pivots, jnp.where(flatten, huge, h).astype(matrix.dtype), matrix), right]
-    axis = -2 if params.get("left_side", True) else -1
-    out = compute(operands)
+        huge = jnp.sqrt(jnp.finfo(right.dtype).max) ** 1.75
+        operands = [jnp.where(flat[0], huge.astype(right.dtype), operands[0]), right]
+    axis = -2 if node.eqn.params.get("left_side", True) else -1
+    (out,) = bind_promoted(node, operands)
     return lax.select(spread_like(_is_zero(right).all(axis, keepdims=True), out), jnp.zeros_like(out), out)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from stablenum._mesh import on_any_shard
 from stablenum._stabilize.rules import Arrays, Flat, float_jvp, floats, placed
-from stablenum._stabilize.shards import anywhere
 
 
 class Outcome(NamedTuple):
@@ -20,7 +20,7 @@ class Outcome(NamedTuple):
     Attributes:
       results: its float results.
       sound: for each, where the value that it is a derivative of is finite. Nothing else is repaired.
-      values: those values. A nudge that makes them jump has changed the function.
+      values: those values. Where they jump, the limit of the derivative is not the derivative.
     """
 
     results: Arrays
@@ -38,7 +38,8 @@ class Program:
       arity: the number of its arguments.
       moving: the arguments with respect to which a derivative was taken.
       linear: the arguments that are tangents or cotangents.
-      is_gradient: whether it is a first derivative in reverse mode, which loss scaling may watch.
+      gradient_of: if it is a first derivative in reverse mode, the argument that each result belongs to.
+      tangent_of: if it is one in forward mode, the argument that each of its tangents belongs to.
       can_fail: whether it holds a derivative, and so may need a repair.
       has_refs: whether it makes a `jax.Ref`.
       linearize: whether its tangents must come from `jax.linearize` to be transposed.
@@ -50,7 +51,8 @@ class Program:
     arity: int
     moving: frozenset[int] = frozenset()
     linear: frozenset[int] = frozenset()
-    is_gradient: bool = False
+    gradient_of: tuple[int, ...] = ()
+    tangent_of: tuple[int, ...] = ()
     can_fail: bool = False
     has_refs: bool = False
     linearize: bool = False
@@ -88,7 +90,7 @@ class Program:
             _, tangents, outcome = jax.jvp(of_moving, primals, args[count:], has_aux=True)
             return outcome._replace(results=tangents)
 
-        return self._derived(plain, careful, moving, len(moving), is_gradient=False)
+        return self._derived(plain, careful, moving, len(moving), tangent_of=moving)
 
     def vjp(self, moving: Sequence[int], used: Sequence[int]) -> Program:
         """Returns the gradients as a function of the arguments, and then of the cotangents of `used`."""
@@ -108,13 +110,13 @@ class Program:
 
             _, pull_back, outcome = jax.vjp(of_moving, *(args[i] for i in moving), has_aux=True)
             gradients, cotangents = list(pull_back(list(args[count:]))), args[count:]
-            spoilt = [(~outcome.sound[i] & (ct != 0)).any() for i, ct in zip(used, cotangents, strict=True)]
-            sound = ~anywhere(functools.reduce(jnp.logical_or, spoilt))
+            unsound = [(~outcome.sound[i] & (ct != 0)).any() for i, ct in zip(used, cotangents, strict=True)]
+            sound = ~on_any_shard(functools.reduce(jnp.logical_or, unsound))
             # An auxiliary result, such as a count of distances above zero, is free to jump.
             values = outcome.values if self.can_fail else [outcome.values[i] for i in used]
             return Outcome(gradients, [sound] * len(gradients), values)
 
-        return self._derived(plain, careful, moving, len(used), is_gradient=not self.can_fail)
+        return self._derived(plain, careful, moving, len(used), gradient_of=moving)
 
     def _derived(
         self,
@@ -122,7 +124,8 @@ class Program:
         careful: Callable[..., Outcome],
         moving: Sequence[int],
         added: int,
-        is_gradient: bool,
+        gradient_of: Sequence[int] = (),
+        tangent_of: Sequence[int] = (),
     ) -> Program:
         arity = self.arity + added
         linear = self.linear.union(range(self.arity, arity))
@@ -133,7 +136,8 @@ class Program:
             arity=arity,
             moving=self.moving.union(moving),
             linear=linear,
-            is_gradient=is_gradient,
+            gradient_of=() if self.can_fail else tuple(gradient_of),
+            tangent_of=() if self.can_fail else tuple(tangent_of),
             can_fail=True,
             avals=(),
         )

@@ -1,235 +1,304 @@
-"""Evaluates a derivative again, with its leaks stopped and its singular operands nudged."""
+"""Evaluates a derivative again, at the point and at nearby arguments side by side.
+
+At the point, every singular slope counts as zero. Nearby, only those do that have stayed as they were: their
+operand does not move, so its result is a constant and the zero slope is exact.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.extend import core
+from jax.interpreters import ad
 
 from stablenum import _compat
 from stablenum._finite import widen
 from stablenum._jaxpr.effects import quiet_branch
-from stablenum._jaxpr.evaluate import Evaluator
+from stablenum._jaxpr.evaluate import Evaluator, select_lanes
 from stablenum._jaxpr.nodes import Body, Node
-from stablenum._mesh import largest, manual_axes
-from stablenum._stabilize import branches, effects, nudges, products
-from stablenum._stabilize.branches import Box, Pair, nudged, still
-from stablenum._stabilize.names import COMPARISONS, CONTROL_FLOW, INNER_SLOPE, PRODUCTS, REPAIR_SCOPE, SOLVES
-from stablenum._stabilize.precision import bind_promoted, is_half, promoted
+from stablenum._mesh import largest, manual_axes, on_any_shard, vary, varying_axes
+from stablenum._primitives import COMPARISONS, Kind
+from stablenum._stabilize import branches, effects, nearby, products, rounding, scopes
+from stablenum._stabilize.analysis import May, Traced
+from stablenum._stabilize.pairs import Box, Pair, RunSettings, here, near
+from stablenum._stabilize.precision import bind_promoted, is_half, promoted, rounded
 from stablenum._stabilize.program import Outcome
-from stablenum._stabilize.roles import Role, in_scope
-from stablenum._stabilize.rules import Arrays, replaced
-from stablenum._stabilize.shards import anywhere
-from stablenum._stabilize.sites import Traced
+from stablenum._stabilize.rules import Arrays, floats
 from stablenum._tree import is_inexact
 
-
-class Settings(NamedTuple):
-    """How one run goes. They are arrays, so that all runs share one compiled program.
-
-    Attributes:
-      steps: for each site, how far to nudge it. Zero leaves it on its singular point.
-      constant_step: the same for an operand that the derivative does not move. Only a probe has one.
-      flatten: whether a slope that is not finite counts as zero.
-      rounded: whether half-precision results are rounded, as in the plain run.
-      most_trips: where a `while_loop` is cut off, since a nudge may keep it from ending.
-      shared: whether the later readers of a nudged array see the nudge too.
-    """
-
-    steps: jax.Array
-    constant_step: jax.Array
-    flatten: jax.Array
-    rounded: jax.Array
-    most_trips: jax.Array
-    shared: jax.Array
-
-
-class Seen(NamedTuple):
-    """What a run met: the sites that were singular, and the most trips of a `while_loop`."""
-
-    singular: jax.Array
-    trips: jax.Array
-    settings: Settings | None = None  # Only on their way into a `shard_map`.
+_SPARE_TRIPS = 1000  # A loop that ends only at the point is cut off this long after four times its trips there.
 
 
 class Rerun(Evaluator):
-    """One run. Its state is a `Seen`."""
+    """Runs a derivative at the point alone, with its leaks stopped."""
 
-    def __init__(self, traced: Traced, settings: Settings) -> None:
-        super().__init__(Seen(jnp.zeros(len(settings.steps), jnp.int32), jnp.int32(0)))
-        self._traced, self._sites, self._settings = traced, traced.sites, settings
-        # By its id, each array that was nudged, which this keeps alive, and what its later readers get.
-        self._nudged: dict[int, tuple[Box, Box]] = {}
-        self._unrecorded: dict[int, jax.Array] = {}
+    def __init__(self, traced: Traced, state: Any = ()) -> None:
+        super().__init__(state)
+        self._traced = traced
 
-    def outcome(self, args: Sequence[jax.Array]) -> Outcome:
-        """Runs the program. Its floats come back in float32 or wider."""
-        outs = self.run(self._traced.body, [promoted(x) for x in args])
-        results, sound, values = self._traced.structure.unflatten(map(nudged, outs))
-        return Outcome([widen(x) for x in results], sound, [widen(x) for x in values])
+    def outcome(self, args: Sequence[Box]) -> Outcome:
+        return self._traced.structure.unflatten(self.run(self._traced.body, args))
 
     def lift(self, value: Any) -> jax.Array:
         return promoted(value)
 
-    def run(self, body: Body, boxes: Sequence[Box]) -> list[Box]:
-        if body.parent and body.parent.name not in CONTROL_FLOW:
-            return super().run(body, boxes)
-        if self.state.settings is not None:
-            # The state is typed as differing between shards, and a nudge must not make its operand so.
-            self._settings = jax.tree.map(_same_on_all_shards, self.state.settings)
-            self.state = self.state._replace(settings=None)
-        outer, self._nudged = self._nudged, dict(self._nudged)
-        outs = [self._current(x) for x in super().run(body, boxes)]
-        self._nudged = outer
-        self.settle()
-        if body.parent and body.parent.name == "while":
-            trips = self.iteration[-1]
-            if body is body.parent.bodies[0]:
-                return [nudged(outs[0]) & (trips < self._settings.most_trips)]
-            self.state = self.state._replace(trips=jnp.maximum(self.state.trips, trips + 1))
-        return outs
-
-    def seal(self, box: Box) -> Box:
-        box = self._current(box)
-        if not (self._sites and _is_float_array(nudged(box))):
-            return nudged(box)
-        return Pair(nudged(box), still(box))
-
-    def settle(self) -> None:
-        if self._unrecorded:
-            flags = [self._unrecorded.get(site, False) for site in range(len(self._settings.steps))]
-            self.state = self.state._replace(
-                singular=jnp.maximum(self.state.singular, jnp.stack(flags).astype(jnp.int32))
-            )
-            self._unrecorded = {}
-
-    def _shard(self, node: Node, boxes: list[Box]) -> list[Box]:
-        """Enters a `shard_map` with the settings in its state, since it cannot close over them."""
-        outer, self.state = self._settings, self.state._replace(settings=self._settings)
-        outs = super().equation(node, boxes)
-        self._settings, self.state = outer, self.state._replace(settings=None)
-        return outs
-
-    def merge(self, axes: tuple[Any, ...]) -> None:
-        self.state = largest(self.state, axes)
-
     def equation(self, node: Node, boxes: list[Box]) -> list[Box]:
         # The outermost `stabilize` repairs for all, so those inside it keep their plain results.
-        if node.name == "cond" and (REPAIR_SCOPE, False) in _compat.name_stack(node.eqn):
+        if node.name == "cond" and (scopes.REPAIR, False) in _compat.name_stack(node.eqn):
             return self.run(node.bodies[0], boxes[1:])
-        if node.name == "stablenum_leave":
+        if node.name in ("stablenum_leave", "stablenum_singular") or effects.only_reports(node):
             return boxes[: len(node.eqn.outvars)]
         if quiet := quiet_branch(node):
             return self.run(quiet, boxes[1:])
-        return self._shard(node, boxes) if node.name == "shard_map" else super().equation(node, boxes)
+        return super().equation(node, boxes)
 
-    def primitive(self, node: Node, boxes: list[Box]) -> list[Box]:
-        if effects.only_reports(node):
-            return boxes[: len(node.eqn.outvars)]
-        if node.name == "io_callback":
-            return [*effects.call_unordered(node, [nudged(x) for x in boxes])]
-        # A test of the operand itself keeps its answer, so what `where` dropped stays dropped.
-        operands = boxes if node.name in COMPARISONS else self._off_edges(node, boxes)
-        outs = self._rounded(node, self._compute(node, [nudged(x) for x in operands]))
-        may_decide = not (node.eqn.effects or self._is_linear(node))
-        results: list[Box] = [*outs]
-        if may_decide and any(isinstance(x, Pair) for x in operands):
-            stills = self._rounded(node, bind_promoted(node, [still(x) for x in operands]))
-            results = [branches.join(node, operands, Pair(*xs)) for xs in zip(outs, stills, strict=True)]
-        if node in self._sites and (i := nudges.spectrum(node)) is not None:
-            values, singular = nudges.spread(outs[i], node.name, self._step(node))
-            results[i] = Pair(values, still(results[i]))
-            self._record(node, singular)
-        return results
+    def primitive(self, node: Node, boxes: list[Any]) -> list[Box]:
+        if node.name == "and" and scopes.is_in(node, scopes.NO_DERIVATIVE):
+            return [jnp.zeros_like(bind_promoted(node, boxes)[0])]
+        return [*self._rounded(node, self._apply(node, boxes, {}))]
 
-    def _current(self, box: Box) -> Box:
-        return self._nudged[id(box)][1] if id(box) in self._nudged else box
+    def _tangents(self, node: Node) -> list[bool]:
+        return [May.BE_TANGENT in fact for fact in self._traced.facts[node]]
 
-    def _is_linear(self, node: Node) -> bool:
-        return any(Role.LINEAR in role for role in self._traced.roles[node])
+    def _slopes(self, node: Node) -> list[int]:
+        """Returns the operands by which the node multiplies a tangent. In an inner derivative, both may be."""
+        tangents = self._tangents(node)
+        if not products.is_product(node) or not (any(tangents) or scopes.is_in(node, scopes.INNER_SLOPE)):
+            return []
+        return [i for i in (0, 1) if not tangents[i]]
 
-    def _step(self, node: Node) -> jax.Array:
-        return self._settings.steps[self._sites[node]]
-
-    def _record(self, node: Node, singular: jax.Array) -> None:
-        site = self._sites[node]
-        self._unrecorded[site] = singular.any() | self._unrecorded.get(site, False)
-
-    def _off_edges(self, node: Node, boxes: list[Box]) -> list[Box]:
-        operands = [self._current(x) for x in boxes]
-        # Each site takes its own step, so that one can be nudged and another left flat.
-        operands = replaced(
-            operands, {edge.operand: boxes[edge.operand] for edge in self._traced.edges[node]}
-        )
-        for edge in self._traced.edges[node]:
-            i = edge.operand
-            moves = self._traced.roles[node][i] == Role.MOVING
-            step = self._step(node) if moves else self._settings.constant_step
-            value, singular = nudges.off_edge(jnp.asarray(nudged(operands[i])), edge, step)
-            value = nudges.into_domain(value, node, self._settings.constant_step)
-            operands[i] = Pair(value, still(operands[i])) if moves else value
-            if moves:
-                for_others = jnp.where(self._settings.shared, value, nudged(boxes[i]))
-                self._nudged[id(boxes[i])] = boxes[i], Pair(for_others, still(operands[i]))
-                self._record(node, singular)
-        return operands
-
-    def _compute(self, node: Node, operands: Arrays) -> Arrays:
-        def compute(xs: Arrays) -> jax.Array:
-            return bind_promoted(node, xs)[0]
-
-        if node.name not in ("mul", "div", *PRODUCTS, *SOLVES) or not is_inexact(node.eqn.outvars[0].aval):
-            return bind_promoted(node, operands)
-        linear = [Role.LINEAR in role for role in self._traced.roles[node]]
-        inner, settings = in_scope(node, INNER_SLOPE), self._settings
-        if not (inner or any(linear)):
-            return bind_promoted(node, operands)
-        if node.name in SOLVES:
-            return [products.solve(node, compute, operands, settings.flatten, settings.constant_step)]
-        # In an inner derivative, either operand may be the slope.
-        slopes = [i for i in (0, 1) if not linear[i]]
-        if node.name in PRODUCTS:
-            return [products.contraction(node, compute, operands, slopes, settings.flatten)]
-        literals = [i for i, atom in enumerate(node.eqn.invars) if _is_regular_literal(atom)]
-        if set(literals) & set(slopes) and not inner:
-            return [compute(operands)]
-        factors = [0] if node.name == "div" else [0, 1]
-        # Loss scaling must see a cotangent that has overflowed, even beside a zero slope.
-        absorbing = [i for i in factors if linear[i] or inner or not self._traced.is_gradient]
-        return [
-            products.elementwise(
-                compute(operands),
-                absorbing=[operands[i] for i in absorbing],
-                factors=[operands[i] for i in factors if i in slopes],
-                divisors=[operands[i] for i in slopes if i not in factors],
-                flatten=settings.flatten,
-            )
-        ]
+    def _apply(self, node: Node, operands: Arrays, flat: dict[int, jax.Array]) -> Arrays:
+        tangents, slopes = self._tangents(node), self._slopes(node)
+        if slopes or (any(tangents) and products.is_product(node)):
+            # Loss scaling must see a cotangent that has overflowed, even beside a zero slope.
+            factors = [0] if node.name == "div" else [0, 1]
+            absorbing = [i for i in factors if tangents[i] or not self._traced.is_gradient]
+            return [products.multiply(node, operands, slopes, absorbing, flat)]
+        if node.name in ("add", "sub", "select_n") and any(tangents) and _is_in_forward_rule(node):
+            # A rule is linear, so a term with no tangent is a slope times a zero that JAX has filled in.
+            pairs = zip(operands, tangents, strict=True)
+            operands = [x if keeps or not floats([x]) else jnp.where(jnp.isnan(x), 0, x) for x, keeps in pairs]
+        return bind_promoted(node, operands)
 
     def _rounded(self, node: Node, outs: Arrays) -> Arrays:
-        def rounded(x: jax.Array, dtype: Any) -> jax.Array:
-            return jnp.where(self._settings.rounded, lax.convert_element_type(x, dtype).astype(x.dtype), x)
-
-        def matters(aval: Any) -> bool:
-            # A tangent is rounded for its overflow alone, and bfloat16 has the range of float32.
-            return is_half(aval) and not (aval.dtype == jnp.bfloat16 and self._is_linear(node))
-
-        pairs = zip(outs, node.eqn.outvars, strict=True)
-        return [rounded(x, var.aval.dtype) if matters(var.aval) else x for x, var in pairs]
+        """Rounds half precision as the plain run does, whose zeros and overflows are the ones that count."""
+        # A tangent is rounded for its overflow alone, and bfloat16 has the range of float32.
+        skipped = jnp.bfloat16 if any(self._tangents(node)) else None
+        avals = [var.aval for var in node.eqn.outvars]
+        return [rounded(x, a) if is_half(a) and a.dtype != skipped else x for x, a in zip(outs, avals, strict=True)]
 
 
-def _is_float_array(x: Any) -> bool:
-    return isinstance(jax.typeof(x), jax.core.ShapedArray) and is_inexact(jax.typeof(x))
+def _is_in_forward_rule(node: Node) -> bool:
+    names = [name for level in node.lineage() for name, _ in _compat.name_stack(level.eqn)]
+    return scopes.OWN_RULE in names and "transpose" not in names
+
+
+class Counts(NamedTuple):
+    """How many elements a run has met of each kind.
+
+    Attributes:
+      slopes: singular slopes that are different nearby, and that a tangent meets there.
+      ties: zeros that are tested, and that have moved.
+      guards: zeros that meet an epsilon, and that have moved.
+      outside: operands that have left their domain.
+    """
+
+    slopes: Any = 0
+    ties: Any = 0
+    guards: Any = 0
+    outside: Any = 0
+
+
+def no_counts() -> Counts:
+    return jax.tree.map(jnp.int32, Counts())
+
+
+class PairedRerun(Rerun):
+    """Runs it at the point and nearby. Its state is the `Counts`, and the settings that enter a `shard_map`."""
+
+    def __init__(self, traced: Traced, settings: RunSettings) -> None:
+        super().__init__(traced, (no_counts(), None))
+        self._settings = settings
+
+    def move(self, x: jax.Array, seed: int, which: jax.Array | bool = True) -> Pair:
+        step, direction, _, _, mode = self._settings
+        change = nearby.displacement(x, step, direction, seed, positive=~mode.reflects)
+        return rounding.moved(x, jnp.where(which, change, 0), self._settings)
+
+    def _count(self, **flags: jax.Array) -> None:
+        counts, settings = self.state
+        added = {name: getattr(counts, name) + x.sum(dtype=jnp.int32) for name, x in flags.items()}
+        self.state = counts._replace(**added), settings
+
+    # Operations.
+
+    def primitive(self, node: Node, boxes: list[Box]) -> list[Box]:
+        if node in self._traced.inner_arguments:
+            # All scalars that the user wrote are one argument, as in `jax.grad(u)(0.0)`.
+            is_literal = not isinstance(here(boxes[0]), jax.core.Tracer) and not jnp.ndim(here(boxes[0]))
+            seed = 1 << 20 if is_literal else (1 << 21) + node.home.nodes.index(node)
+            x = self.move(jnp.asarray(here(boxes[0])), seed)
+            return [Pair(x.here, x.near + (near(boxes[0]) - x.here))] if isinstance(boxes[0], Pair) else [x]
+        if not any(isinstance(x, Pair) for x in boxes):
+            outs = super().primitive(node, boxes)
+            is_ref = node.name in ("new_ref", "empty_ref")
+            return [Pair(outs[0], super().primitive(node, boxes)[0])] if is_ref else outs  # type: ignore[arg-type]
+        if node.name == "and" and scopes.is_in(node, scopes.NO_DERIVATIVE):
+            (flags,) = bind_promoted(node, list(map(here, boxes)))
+            return [Pair(jnp.zeros_like(flags), flags & self._settings.mode.flattens)]
+        if node.name == "stop_gradient" and not scopes.is_in(node, scopes.STILL_MOVES):
+            return [here(boxes[0])]  # The derivative takes it for a constant, as in `v - stop_gradient(v)`.
+        if self._slopes(node) or any(self._tangents(node)):
+            return [*self._derivative(node, boxes)]
+        return [*self._value(node, boxes)]
+
+    def _derivative(self, node: Node, boxes: list[Box]) -> list[Pair]:
+        flat_here, flat_near = {}, {}
+        for i in self._slopes(node):
+            if isinstance(slope := boxes[i], Pair):
+                flat_here[i] = products.singular(node, i, slope.here)
+                stays = (slope.near == slope.here) | (jnp.isnan(slope.near) & jnp.isnan(slope.here))
+                flat_near[i] = flat_here[i] & stays
+                is_met = widen(near(boxes[1 - i])) != 0 if node.op.kind is Kind.ELEMENTWISE else True
+                self._count(slopes=flat_here[i] & ~stays & is_met)
+        at_point = self._rounded(node, self._apply(node, list(map(here, boxes)), flat_here))
+        return list(map(Pair, at_point, self._apply(node, list(map(near, boxes)), flat_near)))
+
+    def _value(self, node: Node, boxes: list[Box]) -> list[Pair]:
+        settings, facts = self._settings, self._traced.facts[node]
+        self._keep_in_domain(node, boxes)
+        exact = bind_promoted(node, list(map(here, boxes)))
+        at_point = self._rounded(node, exact)
+        changes = rounding.exact_change(node, boxes, settings)
+        if guard := branches.without_guard(node, boxes, settings):
+            boxes, guards = guard
+            self._count(guards=guards)
+        outs = bind_promoted(node, list(map(near, boxes)))
+        if changes:
+            results = [rounding.moved(x, change, settings) for x, change in zip(at_point, changes, strict=True)]
+            if guard:
+                results[0].near = jnp.where(guards, outs[0], results[0].near)
+        elif branches.is_decision(node):
+            if node.name in COMPARISONS and floats([here(boxes[0])]):
+                self._count(ties=_is_moved_zero(boxes[0]) | _is_moved_zero(boxes[-1]))
+            return [branches.decide(node, facts, boxes, Pair(at_point[0], outs[0]), settings)]
+        else:
+            results = list(map(Pair, at_point, outs))
+            for result, unrounded in zip(results, exact, strict=True):
+                if is_inexact(jax.typeof(unrounded)) and not effects.is_ref(unrounded):
+                    result.near = rounding.nearby_result(node, boxes, Pair(unrounded, result.near), settings)
+                    if result.here is not unrounded:  # It keeps the rounding error, so that it tends to `here`.
+                        error = result.here - unrounded
+                        is_small = abs(error) <= abs(result.near)
+                        result.near = jnp.where(is_small, (result.near - unrounded) + result.here, result.near)
+        if results and floats([results[0].here]) and (lost := rounding.overflows(node, boxes, results[0].here)) is not None:
+            results[0].near = jnp.where(lost, jnp.nan, results[0].near)
+        return results
+
+    def _keep_in_domain(self, node: Node, boxes: list[Box]) -> None:
+        """Changes the operands in place, so that the node's slope, which comes later, reads the same ones."""
+        for edge in self._traced.edges[node]:
+            x = boxes[edge.operand]
+            if not isinstance(x, Pair) or not edge.is_end or jnp.iscomplexobj(x.here):
+                continue
+            if edge.point:
+                stays = rounding.is_within_rounding(abs(x.near - edge.point) + abs(x.here - edge.point), 1.0)
+                x.near = jnp.where(stays & ~self._settings.is_noisy, x.here, x.near)
+            has_left = (edge.side * (x.here - edge.point) >= 0) & (edge.side * (x.near - edge.point) < 0)
+            if node.name == "pow":
+                has_left &= near(boxes[1]) % 1 != 0
+                if has_left.shape != x.near.shape:
+                    continue
+            self._count(outside=has_left)
+            x.near = jnp.where(has_left & self._settings.mode.reflects, 2 * edge.point - x.near, x.near)
+
+    # Control flow.
+
+    def equation(self, node: Node, boxes: list[Box]) -> list[Box]:
+        # All that comes out of a loop is a pair, and much of that is a constant.
+        boxes = [x if May.MOVE in fact else here(x) for x, fact in zip(boxes, self._traced.facts[node], strict=True)]
+        return super().equation(node, boxes)
+
+    def seal(self, box: Box) -> Box:
+        return Pair(here(box), near(box))
+
+    def run(self, body: Body, boxes: Sequence[Box]) -> list[Box]:
+        if body.parent and body.parent.op.kind is Kind.CONTROL:
+            boxes = [dataclasses.replace(x) if isinstance(x, Pair) else x for x in boxes]
+        counts, settings = self.state
+        if settings is not None:
+            # The state is typed as differing between shards, and a step must not make an operand so.
+            self._settings, self.state = jax.tree.map(_same_on_all_shards, settings), (counts, None)
+        return super().run(body, boxes)
+
+    def shard_map(self, node: Node, boxes: list[Box]) -> list[Box]:
+        """The settings enter with the state, since a `shard_map` cannot close over them."""
+        (before, _), settings = self.state, self._settings
+        self.state = no_counts(), settings
+        outs = super().shard_map(node, boxes)
+        self._settings, self.state = settings, (jax.tree.map(jnp.add, before, self.state[0]), None)
+        return outs
+
+    def merge(self, axes: tuple[Any, ...]) -> None:
+        self.state = lax.psum(vary(self.state), axes)
+
+    def cond(self, node: Node, boxes: list[Box]) -> list[Box]:
+        index, *operands = boxes
+        if not isinstance(index, Pair):
+            return super().cond(node, boxes)
+
+        def take(carry: Any) -> Any:
+            """Takes the point's branch, and then the nearby one if that is another."""
+            turn, before, self.state = carry
+            outs = Evaluator.cond(self, node, [jnp.where(turn == 0, index.here, index.near), *operands])
+            pairs = zip(outs, before, strict=True)
+            return turn + 1, [Pair(_where(turn == 0, x.here, old.here), x.near) for x, old in pairs], self.state
+
+        switches = index.here != index.near
+        self._count(slopes=switches)
+        blank = [self.seal(promoted(ad.zeros_like_aval(var.aval))) for var in node.eqn.outvars]
+        start = vary(jnp.int32(0)) if varying_axes(switches) else jnp.int32(0), blank, vary(self.state)
+        _, outs, self.state = lax.while_loop(lambda carry: carry[0] <= switches, take, start)
+        return outs
+
+    def loop(self, node: Node, boxes: list[Box]) -> list[Box]:
+        """Runs a `while_loop` until both runs have ended, since a solver may need more trips nearby."""
+        (test, body), consts = node.bodies, boxes[: node.carry.start]
+
+        def going(carry: Any) -> Pair:
+            values, self.state, trips, trips_here = carry
+            outer, self._settings = self._settings, self._settings._replace(reach=jnp.float32(-1))
+            (flags,), _ = self._iterate(test, node.operands_of(test, [*consts, *values]), self.state, trips)
+            self._settings = outer
+            return Pair(flags.here, flags.near & (trips < 4 * trips_here + _SPARE_TRIPS))
+
+        def step(carry: Any) -> Any:
+            values, state, trips, trips_here = carry
+            flags = going(carry)
+            outs, state = self._iterate(body, node.operands_of(body, [*consts, *values]), state, trips)
+            outs = [jax.tree.map(select_lanes, flags, new, old) for new, old in zip(outs, values, strict=True)]
+            return outs, state, trips + 1, trips_here + flags.here.any()
+
+        def either(carry: Any) -> jax.Array:
+            flags = going(carry)
+            return (flags.here | flags.near).any()
+
+        zero = vary(jnp.int32(0))
+        values, self.state, _, _ = lax.while_loop(either, step, (*self._leave(boxes[len(consts) :]), zero, zero))
+        return values
+
+
+def _where(flag: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+    return lax.select(flag, x, y)
+
+
+def _is_moved_zero(x: Box) -> jax.Array:
+    return (widen(here(x)) == 0) & (widen(near(x)) != 0)
 
 
 def _same_on_all_shards(x: jax.Array) -> jax.Array:
-    return anywhere(x) if x.dtype == bool else largest(x, manual_axes())
-
-
-def _is_regular_literal(atom: Any) -> bool:
-    return isinstance(atom, core.Literal) and np.ndim(atom.val) == 0 and 0 < abs(atom.val) < np.inf
+    return on_any_shard(x) if x.dtype == bool else largest(x, manual_axes())

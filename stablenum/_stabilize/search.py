@@ -1,15 +1,14 @@
-"""Repairs a derivative that is not finite, by running one compiled program with many settings.
+"""Repairs a derivative that is not finite, by running one compiled program at many nearby arguments.
 
-1. The flat run gives every singular slope the value zero. Its results stand where there is no limit.
-2. Two probes nudge the singular operands. If that changes nothing, all of them were dropped.
-   Two more nudge nothing but those operands, to show an overflow that a zero slope would hide.
-3. A sweep shrinks the nudge, and `limits.py` reads the limit from it.
-4. If an element diverges, a sweep of each singular site alone tells which are kinks. A last one leaves
-   those flat, and nudges the others.
+1. Two probes look for a singular operand that moves. If there is none, the zero slopes are exact.
+2. Otherwise the steps grow from tiny to huge, and each element takes the first clear trend that it shows. So
+   its limit is read as close to the point as rounding allows.
+3. Elements that have no common limit are tried again in the other modes of `_ATTEMPTS`.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -18,233 +17,290 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.interpreters import ad
 
 from stablenum._finite import widen
-from stablenum._stabilize import limits
+from stablenum._mesh import on_any_shard, sum_over_shards
+from stablenum._stabilize import limits, nearby
+from stablenum._stabilize.analysis import Traced
 from stablenum._stabilize.packing import Packing
-from stablenum._stabilize.program import Outcome, Program
-from stablenum._stabilize.rerun import Rerun, Seen, Settings
+from stablenum._stabilize.pairs import Mode, RunSettings, here, near
+from stablenum._stabilize.precision import promoted
+from stablenum._stabilize.program import Program
+from stablenum._stabilize.rerun import Counts, PairedRerun, Rerun, no_counts
 from stablenum._stabilize.rules import Arrays
-from stablenum._stabilize.shards import anywhere, total
-from stablenum._stabilize.sites import Traced
-
-# The runs, in order. The reference has the values of the flat run without its rounding to half precision.
-_FLAT, _NEAR_PROBE, _FAR_PROBE, _APART, _APART_AND_CLOSE, _REFERENCE, _SWEEP = range(7)
-_NUDGES = np.array([0, 2.0**-4, 2.0**12, 2.0**-4, 2.0**-10, 0, *2.0 ** np.arange(30, -61, -2)], np.float32)
-_ALL_SITES = -1
-_ENDLESS = np.iinfo(np.int32).max
 
 
-class _Values(NamedTuple):
-    """How the function's values answer a sweep: their distance from `reference`, and its least."""
+class Status(enum.IntFlag):
+    """What is known of an element of the derivative."""
 
-    reference: Arrays
-    distance: jax.Array
-    least: jax.Array
-    stalls: jax.Array
+    SETTLED = 1
+    UNKNOWN = 2
+    JUMPS = 4  # It has a limit, but the function's value jumps, perhaps for another element's sake.
+    DIFFERS = 8  # Its limit depends on the direction.
+    DIVERGES = 16
+    DOUBTFUL = 32  # It differs, perhaps only because an operand was reflected.
 
 
-class _State(NamedTuple):
-    """The state between two runs. Each list has one entry for each pack of results.
-
-    Attributes:
-      run: the next run's place in `_NUDGES`.
-      trial: the site that is swept alone, `_ALL_SITES`, or the number of sites for the last sweep.
-      suspects: the sites that are singular, and not known to be kinks.
-      results: those of the flat run, and the limits of the sweeps that have ended.
-      pending: the elements that need a repair and have no limit yet.
-      bounded: those that were finite in a run without zero slopes. The others have truly overflowed.
-      fits: those that were finite with nothing nudged but the singular operands themselves.
-      moved: whether a probe has changed anything.
-    """
-
-    run: jax.Array
-    trial: jax.Array
-    done: jax.Array
-    suspects: jax.Array
-    most_trips: jax.Array
-    moved: jax.Array
-    values: _Values
-    results: Arrays
-    pending: Arrays
-    bounded: Arrays
-    fits: Arrays
-    tracks: list[limits.Track]
+_NO_DERIVATIVE = Status.DIFFERS | Status.DIVERGES
+# The elements that each attempt takes, and its mode: reflects, keeps_guards, flattens.
+_ATTEMPTS = np.array(
+    [
+        (Status.UNKNOWN, True, False, False),
+        (Status.UNKNOWN | Status.DOUBTFUL, False, False, False),
+        (Status.JUMPS, True, False, False),
+        (Status.JUMPS, True, True, False),
+        (_NO_DERIVATIVE | Status.DOUBTFUL, True, False, True),
+        (_NO_DERIVATIVE | Status.DOUBTFUL, True, True, True),
+    ],
+    np.int8,
+)
+# The first probe moves `1 - cos(x)` by more than rounding, and leaves a deep network finite. The second goes
+# the opposite way, and moves `1 - x / 1e9`.
+_PROBES = np.float32([2.0**-6, 2.0**16])
+_TOLERANCE = 5e-3  # The largest error of a limit, relative to itself or to a fifth of its array's largest.
 
 
 def repair(program: Program, args: Sequence[jax.Array], plain: Arrays) -> Arrays:
     """Returns the program's `plain` results, with those elements repaired that are not finite."""
-    args = [lax.stop_gradient(x) for x in args]
-    traced = Traced(program, args)
-    if traced.may_be_singular():
-        repaired = _Search(traced, args, lax.stop_gradient(plain)).run()
+    args = [lax.stop_gradient(jnp.asarray(x)) for x in args]
+    traced, args = Traced(program, args), [promoted(x) for x in args]
+    wide = [widen(lax.stop_gradient(x)) for x in plain]
+    if traced.can_be_singular:
+        repaired = _Search(program, traced, args, wide).run()
     else:
-        zero, endless = jnp.float32(0), jnp.int32(_ENDLESS)
-        settings = Settings(zero[None], zero, jnp.array(False), jnp.array(True), endless, jnp.array(True))
-        results, sound, _ = Rerun(traced, settings).outcome(args)
-        repaired = [jnp.where(ok, x, jnp.nan) for ok, x in zip(sound, results, strict=True)]
-    return [
-        jnp.where(jnp.isfinite(new) & ~jnp.isfinite(widen(old)), new.astype(old.dtype), old)
-        for new, old in zip(repaired, plain, strict=True)
-    ]
+        results, sound, _ = Rerun(traced).outcome(args)
+        repaired = [jnp.where(ok, widen(x), jnp.nan) for ok, x in zip(sound, results, strict=True)]
+
+    def merged(new: jax.Array, old: jax.Array, wide: jax.Array) -> jax.Array:
+        sharding = jax.typeof(old).sharding
+        is_unreduced = sharding.spec.unreduced or sharding.spec.reduced
+        kept = wide.astype(old.dtype) if is_unreduced else old
+        out = jnp.where(jnp.isfinite(new) & ~jnp.isfinite(wide), new.astype(old.dtype), kept)
+        return jax.sharding.reshard(out, sharding) if is_unreduced else out
+
+    return list(map(merged, repaired, plain, wide))
+
+
+class _Elements(NamedTuple):
+    """The state of a sweep for one pack of results.
+
+    Attributes:
+      terms: the derivative at the latest steps, along each direction.
+      flat: the derivative at the point, with zero slopes.
+      status, limit, error: the best that is known so far.
+      is_open: whether a larger step may still tell more.
+      is_complete: whether that was found with all singular operands moving, and not only those that the
+        first probe moves.
+      differed: whether the step before showed no common limit.
+    """
+
+    terms: jax.Array
+    flat: jax.Array
+    status: jax.Array
+    limit: jax.Array
+    error: jax.Array
+    is_open: jax.Array
+    is_complete: jax.Array
+    differed: jax.Array
+
+
+class _Sweep(NamedTuple):
+    """Its `level` is the place of the next step in `nearby.STEPS`, or -1 for the probes.
+
+    Attributes:
+      counts: those of the latest run along each direction.
+      probed: how many singular operands moved in each probe.
+      distances: from the function's value to that nearby, at the latest steps along each direction.
+    """
+
+    level: jax.Array
+    counts: Counts
+    probed: jax.Array
+    distances: jax.Array
+    packs: list[_Elements]
 
 
 def _any(flags: Iterable[jax.Array]) -> jax.Array:
-    return anywhere(functools.reduce(jnp.logical_or, [x.any() for x in flags], jnp.array(False)))
+    return on_any_shard(functools.reduce(jnp.logical_or, [x.any() for x in flags]))
 
 
-def _select(flag: jax.Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(functools.partial(jnp.where, flag), new, old)
+def _has(status: jax.Array, flags: Any) -> jax.Array:
+    return status & jnp.int8(flags) != 0
+
+
+def _where(*pairs: Any) -> jax.Array:
+    """Takes the status of the first flag that holds, or else the last argument."""
+    flag, status, *rest = pairs
+    return jnp.where(flag, jnp.int8(status), _where(*rest) if len(rest) > 1 else jnp.int8(rest[0]))
 
 
 class _Search:
-    def __init__(self, traced: Traced, args: Sequence[jax.Array], plain: Arrays) -> None:
-        self._traced, self._args = traced, args
-        self._numbers = np.arange(max(len(traced.sites), 1), dtype=np.int32)
-        self._plain = [widen(x) for x in plain]
-        self._packing = Packing(self._plain)
+    def __init__(self, program: Program, traced: Traced, args: Arrays, plain: Arrays) -> None:
+        self._program, self._traced, self._args = program, traced, args
+        self._packing = Packing(plain)
+        self._plain = self._packing.pack(plain)
 
     def run(self) -> Arrays:
-        """Returns the repaired results, and NaN where there is nothing to repair or no way to."""
-        state = lax.while_loop(lambda state: ~state.done, self._step, self._start())
-        packs = zip(state.results, state.bounded, state.fits, state.pending, strict=True)
+        """Returns the repaired results, and NaN where there is no telling."""
+        statuses = [_where(jnp.isfinite(x), Status.SETTLED, Status.UNKNOWN) for x in self._plain]
+        start = jnp.int32(0), statuses, self._plain
+        _, statuses, results = lax.while_loop(lambda state: state[0] < len(_ATTEMPTS), self._attempt, start)
+        known = Status.SETTLED | _NO_DERIVATIVE
         return self._packing.unpack(
-            [jnp.where(ok & (fits | ~flat), x, jnp.nan) for x, ok, fits, flat in packs]
+            [jnp.where(_has(status, known), x, jnp.nan) for status, x in zip(statuses, results, strict=True)]
         )
 
-    def _start(self) -> _State:
-        plain = self._packing.pack(self._plain)
-        avals = [atom.aval for atom in self._traced.body.jaxpr.outvars]
-        zeros = [widen(ad.zeros_like_aval(aval)) for aval in self._traced.structure.unflatten(avals).values]
-        no = jnp.array(False)
-        return _State(
-            run=jnp.int32(_FLAT),
-            trial=jnp.int32(_ALL_SITES),
-            done=no,
-            suspects=jnp.ones(len(self._numbers), bool),
-            most_trips=jnp.int32(_ENDLESS),
-            moved=no,
-            values=_start_values(zeros),
-            results=plain,
-            pending=[~jnp.isfinite(x) for x in plain],
-            bounded=[jnp.zeros_like(x, bool) for x in plain],
-            fits=[jnp.ones_like(x, bool) for x in plain],
-            tracks=[limits.start(x) for x in plain],
-        )
-
-    def _run(self, state: _State, h: jax.Array) -> tuple[Outcome, Seen]:
-        alone = (state.trial != _ALL_SITES) & (state.trial < len(self._numbers))
-        nudged = jnp.where(alone, self._numbers == state.trial, state.suspects | (state.trial == _ALL_SITES))
-        apart = (state.run == _APART) | (state.run == _APART_AND_CLOSE)
-        settings = Settings(
-            steps=jnp.where(nudged, h, 0),
-            constant_step=jnp.where((state.run == _NEAR_PROBE) | apart, h, 0),
-            flatten=(h == 0) | (state.trial != _ALL_SITES),
-            rounded=state.run < _REFERENCE,
-            most_trips=state.most_trips,
-            shared=~apart,
-        )
-        rerun = Rerun(self._traced, settings)
-        results, sound, values = rerun.outcome(self._args)
-        return Outcome(self._packing.pack(results), self._packing.pack(sound), values), rerun.state
-
-    def _step(self, state: _State) -> _State:
-        h = jnp.asarray(_NUDGES)[state.run]
-        outcome, seen = self._run(state, h)
-        return lax.cond(state.run < _SWEEP, self._open, self._sweep, state, outcome, seen, h)
-
-    def _open(self, state: _State, outcome: Outcome, seen: Seen, h: jax.Array) -> _State:
-        """Takes in one of the runs that come before the sweeps."""
-        run, (terms, sound, values) = state.run, outcome
-        is_flat, is_near = run == _FLAT, run == _NEAR_PROBE
-        flat = [jnp.where(ok, x, jnp.nan) for ok, x in zip(sound, terms, strict=True)]
-        results = _select(is_flat, flat, state.results)
-        pending = [ok & jnp.isfinite(x) for ok, x in zip(state.pending, results, strict=True)]
-        changed = [ok & (x != y) for ok, x, y in zip(pending, terms, results, strict=True)]
-        distance, _ = _distance(values, state.values.reference)
-        moved = state.moved | (~is_flat & (_any(changed) | (distance != 0)))
-        suspects = jnp.where(is_near, anywhere(seen.singular > 0), state.suspects)
-        trips = total(seen.trips)
-        fits = [
-            jnp.where(run == _APART, jnp.isfinite(x), ok | ((run == _APART_AND_CLOSE) & jnp.isfinite(x)))
-            for ok, x in zip(state.fits, terms, strict=True)
-        ]
-        return state._replace(
-            run=jnp.where((run == _APART_AND_CLOSE) & (not self._traced.has_halves()), _SWEEP, run + 1),
-            done=~_any(pending) | ~suspects.any() | ((run == _FAR_PROBE) & ~moved),
-            suspects=suspects,
-            most_trips=jnp.where(is_flat, 4 * trips + 16, state.most_trips),
-            moved=moved,
-            values=_start_values(_select(h == 0, values, state.values.reference)),
-            results=results,
-            pending=pending,
-            fits=fits,
-            bounded=[ok | (is_near & jnp.isfinite(x)) for ok, x in zip(state.bounded, terms, strict=True)],
-        )
-
-    def _sweep(self, state: _State, outcome: Outcome, seen: Seen, h: jax.Array) -> _State:
-        """Takes in one run of a sweep, and chooses the next sweep if it was the last."""
-        values, verdict = _follow_values(state.values, outcome.values)
-        is_first, is_last = state.trial == _ALL_SITES, state.trial == len(self._numbers)
-        tracks, bounded = [], []
-        for track, term, flat, ok in zip(
-            state.tracks, outcome.results, state.results, state.bounded, strict=True
-        ):
-            track = _select(state.run == _SWEEP, limits.start(flat), track)
-            tracks.append(limits.advance(track, term, flat, h, verdict))
-            bounded.append(ok | (is_first & (h <= 1) & jnp.isfinite(term)))
-        pairs = list(zip(state.pending, tracks, strict=True))
-        undecided = _any(ok & track.undecided for ok, track in pairs)
-        ended = (state.run == len(_NUDGES) - 1) | ((h <= limits.FINE) & ~undecided)
-        kink = (values.stalls >= 2) | _any(ok & track.diverges for ok, track in pairs)
-
-        keep = ended & (is_first | is_last)
+    def _attempt(self, state: tuple[jax.Array, Arrays, Arrays]) -> tuple[jax.Array, Arrays, Arrays]:
+        number, statuses, results = state
+        takes, *flags = jnp.asarray(_ATTEMPTS)[number]
+        mode, taken = Mode(*(flag != 0 for flag in flags)), [_has(status, takes) for status in statuses]
+        sweep = self._sweep(mode, taken, statuses)
         results = [
-            jnp.where(keep & ok, limits.conclude(track, flat), flat)
-            for (ok, track), flat in zip(pairs, state.results, strict=True)
+            jnp.where(is_taken, jnp.where(pack.status == Status.SETTLED, pack.limit, pack.flat), x)
+            for is_taken, pack, x in zip(taken, sweep.packs, results, strict=True)
         ]
-        suspects = state.suspects & ~(ended & kink & (self._numbers == state.trial))
-        later = suspects & (self._numbers > state.trial)
-        following = jnp.where(later, self._numbers, len(self._numbers)).min()
-        settled = is_last | ~suspects.any() | (is_first & (~kink | (suspects.sum() < 2)))
-        if not self._traced.is_gradient:  # Higher orders lose far more digits. A NaN beats a wrong number.
-            results = [
-                jnp.where(keep & settled & ok & track.drowned, jnp.nan, x)
-                for (ok, track), x in zip(pairs, results, strict=True)
-            ]
-        return state._replace(
-            run=jnp.where(ended, _SWEEP, state.run + 1),
-            trial=jnp.where(ended, following, state.trial),
-            done=ended & settled,
-            suspects=suspects,
-            values=_select(ended, _start_values(values.reference), values),
-            results=results,
-            pending=[ok & ~(keep & track.found) for ok, track in pairs],
-            bounded=bounded,
-            tracks=tracks,
+        # An attempt that learns nothing leaves what the ones before have found.
+        statuses = [
+            jnp.where(is_taken & _has(pack.status, _where(mode.flattens, Status.SETTLED, ~Status.UNKNOWN)), pack.status, status)
+            for is_taken, pack, status in zip(taken, sweep.packs, statuses, strict=True)
+        ]
+        left = functools.reduce(
+            jnp.bitwise_or, [_any(s == flag for s in statuses) * jnp.int8(flag) for flag in Status]
+        )
+        table = jnp.asarray(_ATTEMPTS)
+        is_needed = _has(table[:, 0], left) & (jnp.arange(len(table)) > number)
+        return jnp.where(is_needed.any(), is_needed.argmax(), len(table)).astype(jnp.int32), statuses, results
+
+    def _sweep(self, mode: Mode, taken: Arrays, statuses: Arrays) -> _Sweep:
+        def blank(x: jax.Array, is_taken: jax.Array) -> _Elements:
+            terms = jnp.broadcast_to(x * jnp.nan, (limits.TERMS, nearby.DIRECTIONS, *x.shape))
+            no, error = is_taken & False, jnp.full_like(x.real, jnp.inf)
+            return _Elements(terms, x, _where(no, 0, Status.UNKNOWN), x, error, is_taken, no, no)
+
+        moving = self._moving(taken)
+        zeros = jnp.zeros(nearby.DIRECTIONS, jnp.int32)
+        distances = jnp.zeros((limits.TERMS, nearby.DIRECTIONS), jnp.float32)
+        start = _Sweep(jnp.int32(-1), Counts(*[zeros] * 4), zeros[:2], distances, list(map(blank, self._plain, taken)))
+
+        def going(sweep: _Sweep) -> jax.Array:
+            return (sweep.level < len(nearby.STEPS)) & _any(pack.is_open for pack in sweep.packs)
+
+        def step(sweep: _Sweep) -> _Sweep:
+            runs = jnp.where(sweep.level < 0, len(_PROBES), nearby.DIRECTIONS)
+            sweep = lax.fori_loop(0, runs, functools.partial(self._run, mode, moving), sweep)
+            read = functools.partial(self._read_step, mode, statuses)
+            return lax.cond(sweep.level < 0, self._read_probes, read, sweep)._replace(level=sweep.level + 1)
+
+        return lax.while_loop(going, step, start)
+
+    def _moving(self, taken: Arrays) -> dict[int, Any]:
+        """Tells which elements of the arguments move. In a first derivative, only those that it is about."""
+        program = self._program
+        moving: dict[int, Any] = dict.fromkeys(sorted(program.moving - program.linear), True)
+        tangents = [widen(x) != 0 for x in self._args[program.arity - len(program.tangent_of) :]]
+        for which, flags in ((program.gradient_of, self._packing.unpack(taken)), (program.tangent_of, tangents)):
+            if which:
+                moving = {i: x for i, x in zip(which, flags, strict=True) if x.shape == self._args[i].shape} | {
+                    i: True for i, x in zip(which, flags, strict=True) if x.shape != self._args[i].shape
+                }
+        return moving
+
+    def _run(self, mode: Mode, moving: dict[int, Any], direction: jax.Array, sweep: _Sweep) -> _Sweep:
+        is_probe = sweep.level < 0
+        step = jnp.where(is_probe, jnp.asarray(_PROBES)[direction % 2], jnp.asarray(nearby.STEPS)[sweep.level])
+        # Rounding moves a value by 1e-6, and a network may amplify a step a hundredfold.
+        reach = jnp.where(is_probe, jnp.inf, jnp.clip(30 * jnp.sqrt(step), 1e-4, 0.05)).astype(jnp.float32)
+        rerun = PairedRerun(self._traced, RunSettings(step, direction, direction >= 2, reach, mode))
+        args = [rerun.move(x, i, moving[i]) if i in moving else x for i, x in enumerate(self._args)]
+        results, sound, values = rerun.outcome(args)
+        flat = [jnp.where(here(ok), widen(here(x)), jnp.nan) for ok, x in zip(sound, results, strict=True)]
+        terms = self._packing.pack([widen(near(x)) for x in results])
+        place = (sweep.level % limits.TERMS, direction)
+        return sweep._replace(
+            counts=jax.tree.map(lambda x, n: x.at[direction].set(n), sweep.counts, sum_over_shards(rerun.state[0])),
+            distances=sweep.distances.at[place].set(_distance(values)),
+            packs=[
+                pack._replace(terms=lax.dynamic_update_slice(pack.terms, term[None, None], (*place, *[jnp.int32(0)] * term.ndim)), flat=x)
+                for pack, term, x in zip(sweep.packs, terms, self._packing.pack(flat), strict=True)
+            ],
         )
 
+    def _read_probes(self, sweep: _Sweep) -> _Sweep:
+        any_moves = sweep.counts.slopes[:2].sum() > 0
 
-def _start_values(reference: Arrays) -> _Values:
-    return _Values(reference, jnp.float32(jnp.inf), jnp.float32(jnp.inf), jnp.int32(0))
+        def read(pack: _Elements) -> _Elements:
+            # A derivative that is not finite even with zero slopes has overflowed, and must stay so.
+            is_exact = (~any_moves & jnp.isfinite(pack.terms[-1, 0])) | ~jnp.isfinite(pack.flat)
+            status = _where(is_exact, Status.SETTLED, Status.UNKNOWN)
+            return pack._replace(status=status, limit=pack.flat, is_open=pack.is_open & ~is_exact)
+
+        return sweep._replace(probed=_moved(sweep.counts), packs=list(map(read, sweep.packs)))
+
+    def _read_step(self, mode: Mode, statuses: Arrays, sweep: _Sweep) -> _Sweep:
+        def in_order(x: jax.Array) -> jax.Array:
+            return jnp.stack([lax.dynamic_index_in_dim(x, (sweep.level + 1 + i) % limits.TERMS, keepdims=False) for i in range(limits.TERMS)])
+
+        # A step that rounding has swallowed leaves an operand singular, and the terms at their zero slopes.
+        counts, complete = _moved(sweep.counts) >= sweep.probed
+        counts &= sweep.level >= limits.TERMS - 1
+        finest, *_, coarsest = in_order(sweep.distances)
+        jumps = ((finest > 0) & (abs(coarsest - finest) <= 0.1 * finest)).sum() >= 2
+        is_small = jnp.asarray(nearby.STEPS)[sweep.level] < 1
+        doubt = mode.reflects & (sweep.counts.outside.sum() > 0)
+
+        found = []
+        for pack, status in zip(sweep.packs, statuses, strict=True):
+            terms = in_order(pack.terms)
+            outside = ~mode.reflects & jnp.isnan(terms).all(0)
+            cancel = mode.flattens & (status != Status.DOUBTFUL)
+            found.append((limits.compare(limits.extrapolate(terms), outside, cancel), jnp.nanmax(abs(terms[-1]), 0)))
+        sizes = self._packing.largest(
+            [
+                jnp.fmax(abs(pack.flat), jnp.where(new.error <= _TOLERANCE * abs(new.value), abs(new.value), 0))
+                for pack, (new, _) in zip(sweep.packs, found, strict=True)
+            ]
+        )
+
+        def read(pack: _Elements, found: tuple[limits.Limit, jax.Array], size: jax.Array) -> _Elements:
+            new, coarsest = found
+            is_flat = abs(new.value - pack.flat) <= 2 * new.error
+            scale = jnp.maximum(jnp.maximum(abs(new.value), size / 5), jnp.where(is_flat, coarsest / 5, 0))
+            agrees = counts & (new.error <= _TOLERANCE * scale) & jnp.isfinite(new.error) & ~new.diverges
+            differs = counts & new.differs & ~agrees & is_small
+            status = _where(
+                agrees & (is_flat | ~jumps), Status.SETTLED,
+                agrees, Status.JUMPS,
+                new.diverges, Status.DIVERGES,
+                doubt, Status.DOUBTFUL,
+                Status.DIFFERS,
+            )  # fmt: skip
+            is_first = (pack.status == Status.UNKNOWN) | (complete & ~pack.is_complete)
+            is_better = agrees & (new.error < pack.error) & (abs(new.value - pack.limit) <= 4 * pack.error)
+            taken = pack.is_open & jnp.where(is_first, agrees | (differs & pack.differed), is_better & ~_has(pack.status, ~(Status.SETTLED | Status.JUMPS)))
+            status, error = jnp.where(taken, status, pack.status), jnp.where(taken, new.error, pack.error)
+            is_complete = pack.is_complete | (taken & complete)
+            is_best = (error <= 100 * jnp.finfo(error.dtype).eps * abs(new.value)) | ~(new.error <= 8 * error)
+            return pack._replace(
+                status=status,
+                limit=jnp.where(taken, jnp.where(is_flat, pack.flat, new.value), pack.limit),
+                error=error,
+                is_open=pack.is_open & ~(is_complete & (is_best | (taken & differs))),
+                is_complete=is_complete,
+                differed=differs,
+            )
+
+        return sweep._replace(packs=list(map(read, sweep.packs, found, sizes)))
 
 
-def _distance(values: Arrays, reference: Arrays) -> tuple[jax.Array, jax.Array]:
-    """Returns the distance from the finite values of `reference`, and how much of it may be rounding."""
-    distance = noise = jnp.float32(0)
-    for x, y in zip(values, reference, strict=True):
-        distance += jnp.where(jnp.isfinite(y), abs(x - y), 0).sum().astype(jnp.float32)
-        rounding = jnp.where(jnp.isfinite(y) & (x != y), 16 * jnp.finfo(y.dtype).eps * abs(y), 0)
-        noise += rounding.sum().astype(jnp.float32)
-    return total(distance), total(noise)
+def _moved(counts: Counts) -> jax.Array:
+    """Returns how many singular operands have moved along the two directions of the probes."""
+    return (counts.slopes + counts.ties + counts.guards)[:2]
 
 
-def _follow_values(before: _Values, values: Arrays) -> tuple[_Values, limits.Verdict]:
-    distance, noise = _distance(values, before.reference)
-    approaching = (distance <= noise) | (distance < 0.8 * before.distance)
-    # Values that have been closer do not stop short: rounding has driven them off.
-    stalled = ~approaching & (distance <= 2 * before.least)
-    stalls = jnp.where(stalled, before.stalls + 1, jnp.where(approaching, 0, before.stalls))
-    after = _Values(before.reference, distance, jnp.fmin(before.least, distance), stalls)
-    return after, limits.Verdict(approaching, stalled & (stalls >= 2))
+def _distance(values: list[Any]) -> jax.Array:
+    """Returns how far the function's finite values have moved, beyond what rounding could do."""
+    distance = jnp.float32(0)
+    for x in values:
+        at_point, gap = widen(here(x)), abs(widen(near(x)) - widen(here(x)))
+        distance += jnp.where(gap > 1e-5 * abs(at_point), gap, 0).sum().astype(jnp.float32)
+    return sum_over_shards(distance)

@@ -18,11 +18,11 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from stablenum import _compat
 from stablenum._finite import surely_finite
-from stablenum._stabilize.names import REPAIR_SCOPE
+from stablenum._mesh import on_any_shard
+from stablenum._stabilize import scopes
 from stablenum._stabilize.program import Program
 from stablenum._stabilize.rules import Arrays, differentiable, float_jvp, floats, with_floats
 from stablenum._stabilize.search import repair
-from stablenum._stabilize.shards import anywhere
 from stablenum._tree import is_inexact
 
 Dims = Sequence[int | None]
@@ -77,10 +77,10 @@ def _checked(program: Program, outs: Arrays, args: Sequence[jax.Array]) -> Array
     plain = floats(outs)
     if not (program.can_fail and plain):
         return outs
-    failed = anywhere(~surely_finite(plain))
+    failed = on_any_shard(~surely_finite(plain))
     if not isinstance(failed, jax.core.Tracer):
         return with_floats(outs, repair(program, args, plain)) if failed else outs
-    with jax.named_scope(REPAIR_SCOPE):
+    with jax.named_scope(scopes.REPAIR):
         chosen = lax.cond(_in_any_lane(failed), lambda: repair(program, args, plain), lambda: plain)
     return with_floats(outs, chosen)
 

@@ -13,8 +13,8 @@ from jax.extend import source_info_util
 
 from stablenum._jaxpr.evaluate import Evaluator
 from stablenum._jaxpr.nodes import Body, Node
-from stablenum._stabilize import effects, misuse, prepare, shortcut
-from stablenum._stabilize.names import NEED_LINEARIZE
+from stablenum._primitives import NEED_LINEARIZE
+from stablenum._stabilize import effects, inner, misuse, prepare, shortcut
 from stablenum._stabilize.program import Outcome, Program
 from stablenum._stabilize.rules import Arrays, Flat, placed
 from stablenum._step import flatten
@@ -49,7 +49,8 @@ class _Closure:
         return [jnp.asarray(x) for x in _Plain().run(*self.body(operands))]
 
     def careful(self, *operands: jax.Array) -> Outcome:
-        return prepare.careful(*self.body(operands))
+        body, args = self.body(operands)
+        return (inner if inner.holds_derivative(body) else prepare).careful(body, args)
 
 
 def _evaluate(jaxpr: Any, args: Sequence[jax.Array]) -> Arrays:
@@ -70,7 +71,7 @@ def _evaluate(jaxpr: Any, args: Sequence[jax.Array]) -> Arrays:
         closure.plain,
         closure.careful,
         len(operands),
-        can_fail=prepare.holds_derivative(body),
+        can_fail=inner.holds_derivative(body),
         has_refs=any(effects.is_ref_type(var.aval) for node in body.walk() for var in node.eqn.outvars),
         linearize=any(node.name in NEED_LINEARIZE for node in body.walk()),
         avals=tuple(jaxpr.out_avals),

@@ -1,0 +1,132 @@
+"""Traces a derivative, and finds what is known of each of its values before it runs."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stablenum import _compat
+from stablenum._jaxpr import dataflow
+from stablenum._jaxpr.nodes import Aval, Body, Node, Value
+from stablenum._primitives import Edge, Kind
+from stablenum._stabilize import scopes
+from stablenum._stabilize.effects import is_ref_type
+from stablenum._stabilize.program import Program
+from stablenum._tree import is_inexact
+
+
+class May(enum.Enum):
+    """What a value may be or do. A fact is a set of these, and of the inner arguments that it is made of."""
+
+    MOVE = enum.auto()  # It depends on an argument in which a derivative is taken.
+    BE_TANGENT = enum.auto()  # Or a cotangent.
+    BE_NEGATIVE = enum.auto()
+    BE_ZERO = enum.auto()
+    UNDERFLOW = enum.auto()  # It is an exponential. A sum of them counts as positive: no limit hides in it.
+
+
+Fact = frozenset[May | Node]
+_POSITIVE: Fact = frozenset()
+_NOT_NEGATIVE: Fact = frozenset({May.BE_ZERO, May.UNDERFLOW})
+_ANY_SIGN: Fact = _NOT_NEGATIVE | {May.BE_NEGATIVE}
+_FACTORIZATIONS = ("eigh", "eig", "svd", "qr", "triangular_solve")
+
+
+class Traced(dataflow.Forward[Fact]):
+    """A program's careful form as a jaxpr.
+
+    Attributes:
+      structure: makes an `Outcome` of the body's results.
+      facts: those about each node's operands.
+      edges: the singular points that each node's operands may reach.
+      inner_arguments: the arguments of an inner derivative on which a singular operand depends.
+      can_be_singular: whether a limit may be needed. Most networks divide only by sums of exponentials and
+        by variances plus an epsilon, and so they compile no nearby runs.
+    """
+
+    def __init__(self, program: Program, args: Sequence[jax.Array]) -> None:
+        traced = jax.jit(lambda *xs: program.careful(*xs), keep_unused=True).trace(*args)
+        self.body = Body(_compat.plain_jaxpr(traced))
+        self.structure: Any = jax.tree.structure(traced.out_info)
+        self.is_gradient = bool(program.gradient_of)
+        self.facts: dict[Node, list[Fact]] = {}
+        roles = {i: {May.MOVE} for i in program.moving} | {i: {May.BE_TANGENT} for i in program.linear}
+        self.run(self.body, [_ANY_SIGN.union(roles.get(i, ())) for i in range(program.arity)])
+        self.edges = {node: [edge for edge in node.edges if self._may_reach(node, edge)] for node in self.facts}
+        singular = [self.facts[node][edge.operand] for node, edges in self.edges.items() for edge in edges]
+        singular += [facts[0] for node, facts in self.facts.items() if node.name in _FACTORIZATIONS]
+        self.inner_arguments = {x for fact in singular for x in fact if isinstance(x, Node)}
+        self.can_be_singular = any(May.MOVE in fact for fact in singular)
+
+    def _may_reach(self, node: Node, edge: Edge) -> bool:
+        fact = self.facts[node][edge.operand]
+        needed = {May.BE_NEGATIVE} if edge.point < 0 else _NOT_NEGATIVE
+        return May.BE_TANGENT not in fact and (edge.point > 0 or bool(fact & needed))
+
+    def constant(self, value: Value, aval: Aval) -> Fact:
+        if isinstance(value, jax.core.Tracer) or not _is_real(aval) or aval.shape:
+            return _ANY_SIGN
+        number = float(np.asarray(value))
+        return _POSITIVE if number >= jnp.finfo(aval.dtype).tiny else _NOT_NEGATIVE if number >= 0 else _ANY_SIGN
+
+    def join(self, facts: Sequence[Fact]) -> Fact:
+        return _POSITIVE.union(*facts)
+
+    def equation(self, node: Node, facts: list[Fact]) -> list[Fact]:
+        self.facts[node] = facts
+        results = super().equation(node, facts)
+        # What a branch or a loop returns depends on its test too.
+        moves = node.op.kind is Kind.CONTROL and node.name in ("cond", "while")
+        tested = facts[:1] if node.name == "cond" else facts
+        return [x | {May.MOVE} for x in results] if moves and May.MOVE in self.join(tested) else results
+
+    def primitive(self, node: Node, facts: list[Fact]) -> list[Fact]:
+        inherited = self.join(facts) - _ANY_SIGN
+        if is_inner_argument(node, facts):
+            inherited |= {May.MOVE, node}
+
+        def result(aval: Aval) -> Fact:
+            if is_ref_type(aval):  # Anything may be written to it later.
+                return inherited | _ANY_SIGN | {May.MOVE}
+            if not is_inexact(aval):
+                return inherited & {May.MOVE} | _ANY_SIGN
+            return inherited | (_sign(node, [x & _ANY_SIGN for x in facts]) if _is_real(aval) else _ANY_SIGN)
+
+        return [result(var.aval) for var in node.eqn.outvars]
+
+
+def is_inner_argument(node: Node, facts: list[Fact]) -> bool:
+    return node.name == "copy" and May.BE_TANGENT not in facts[0] and scopes.is_in(node, scopes.INNER_ARGUMENT)
+
+
+def _is_real(aval: Aval) -> bool:
+    return is_inexact(aval) and jnp.issubdtype(aval.dtype, jnp.floating)
+
+
+def _sign(node: Node, signs: list[Fact]) -> Fact:
+    """Each sign is a superset of those that say more."""
+    name, eqn = node.name, node.eqn
+    if len(signs) == 1 and (node.op.kind is Kind.IDENTITY or name in ("broadcast_in_dim", "reshape", "squeeze")):
+        return signs[0]
+    if name in ("transpose", "stablenum_singular"):
+        return signs[0]
+    if name == "convert_element_type":
+        narrows = eqn.params["new_dtype"].itemsize < eqn.invars[0].aval.dtype.itemsize
+        return signs[0] | _NOT_NEGATIVE if narrows else signs[0]
+    if name == "exp":
+        return frozenset({May.UNDERFLOW})
+    if name == "reduce_sum":
+        return signs[0] if May.BE_ZERO in signs[0] else _POSITIVE
+    if name == "max" or (name == "add" and _ANY_SIGN not in signs):
+        return min(signs)
+    if name in ("abs", "sqrt") or (name == "pow" and signs[0] != _ANY_SIGN):
+        return signs[0] & _NOT_NEGATIVE
+    squares = name == "square" or (name in ("mul", "dot_general") and eqn.invars[0] is eqn.invars[1])
+    if (squares and (name != "dot_general" or not eqn.outvars[0].aval.ndim)) or eqn.params.get("y", 1) % 2 == 0:
+        return _NOT_NEGATIVE
+    return _NOT_NEGATIVE.union(*signs) if name in ("mul", "div") else _ANY_SIGN
