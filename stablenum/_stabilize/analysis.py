@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +27,7 @@ class May(enum.Enum):
 
     MOVE = enum.auto()  # It depends on an argument in which a derivative is taken.
     BE_TANGENT = enum.auto()  # Or a cotangent.
+    BE_SINGULAR = enum.auto()  # It comes from a singular operation, with no layer of a network in between.
     BE_NEGATIVE = enum.auto()
     BE_ZERO = enum.auto()
     UNDERFLOW = enum.auto()  # It is an exponential. A sum of them counts as positive: no limit hides in it.
@@ -43,7 +46,6 @@ class Traced(dataflow.Forward[Fact]):
     Attributes:
       structure: makes an `Outcome` of the body's results.
       facts: those about each node's operands.
-      edges: the singular points that each node's operands may reach.
       inner_arguments: the arguments of an inner derivative on which a singular operand depends.
       can_be_singular: whether a limit may be needed. Most networks divide only by sums of exponentials and
         by variances plus an epsilon, and so they compile no nearby runs.
@@ -57,16 +59,44 @@ class Traced(dataflow.Forward[Fact]):
         self.facts: dict[Node, list[Fact]] = {}
         roles = {i: {May.MOVE} for i in program.moving} | {i: {May.BE_TANGENT} for i in program.linear}
         self.run(self.body, [_ANY_SIGN.union(roles.get(i, ())) for i in range(program.arity)])
-        self.edges = {node: [edge for edge in node.edges if self._may_reach(node, edge)] for node in self.facts}
-        singular = [self.facts[node][edge.operand] for node, edges in self.edges.items() for edge in edges]
+        singular = [self.facts[node][edge.operand] for node in self.facts for edge in self.edges(node)]
         singular += [facts[0] for node, facts in self.facts.items() if node.name in _FACTORIZATIONS]
         self.inner_arguments = {x for fact in singular for x in fact if isinstance(x, Node)}
         self.can_be_singular = any(May.MOVE in fact for fact in singular)
 
-    def _may_reach(self, node: Node, edge: Edge) -> bool:
-        fact = self.facts[node][edge.operand]
-        needed = {May.BE_NEGATIVE} if edge.point < 0 else _NOT_NEGATIVE
-        return May.BE_TANGENT not in fact and (edge.point > 0 or bool(fact & needed))
+    def edges(self, node: Node) -> list[Edge]:
+        """Returns the singular points that the node's operands may reach."""
+
+        def may_reach(edge: Edge) -> bool:
+            fact = self.facts[node][edge.operand]
+            needed = {May.BE_NEGATIVE} if edge.point < 0 else _NOT_NEGATIVE
+            return May.BE_TANGENT not in fact and (edge.point > 0 or bool(fact & needed))
+
+        return list(filter(may_reach, node.edges))
+
+    @functools.cached_property
+    def formulas(self) -> set[Node]:
+        """The operations around those that may be singular, as far as the layers of a network.
+
+        Only their rounding matters to a limit. To treat all alike makes a transformer compile 4 times as long.
+        """
+
+        def before(place: dataflow.Place) -> list[dataflow.Place]:
+            node = place.producer
+            if node is None or node.bodies:
+                return dataflow.passed_from(place)
+            return [] if _is_layer(node) else dataflow.operands(node)
+
+        def is_singular(node: Node) -> bool:
+            fact = self.join(self.facts[node])
+            return May.BE_TANGENT not in fact and (May.BE_SINGULAR in fact or self._is_source(node))
+
+        nodes = [node for node in self.facts if not node.bodies and is_singular(node)]
+        places = dataflow.backward([place for node in nodes for place in dataflow.operands(node)], before)
+        return {*nodes, *(place.producer for place in places if place.producer)}
+
+    def _is_source(self, node: Node) -> bool:
+        return node.name in _FACTORIZATIONS or any(May.MOVE in self.facts[node][e.operand] for e in self.edges(node))
 
     def constant(self, value: Value, aval: Aval) -> Fact:
         if isinstance(value, jax.core.Tracer) or not _is_real(aval) or aval.shape:
@@ -87,6 +117,10 @@ class Traced(dataflow.Forward[Fact]):
 
     def primitive(self, node: Node, facts: list[Fact]) -> list[Fact]:
         inherited = self.join(facts) - _ANY_SIGN
+        if self._is_source(node):
+            inherited |= {May.BE_SINGULAR}
+        if _is_layer(node) or May.BE_TANGENT in inherited:
+            inherited -= {May.BE_SINGULAR}
         if is_inner_argument(node, facts):
             inherited |= {May.MOVE, node}
 
@@ -102,6 +136,14 @@ class Traced(dataflow.Forward[Fact]):
 
 def is_inner_argument(node: Node, facts: list[Fact]) -> bool:
     return node.name == "copy" and May.BE_TANGENT not in facts[0] and scopes.is_in(node, scopes.INNER_ARGUMENT)
+
+
+def _is_layer(node: Node) -> bool:
+    """Tells a network's products from those of geometry, whose sums are short."""
+    if node.name != "dot_general":
+        return node.op.kind is Kind.PRODUCT
+    (contracted, _), _ = node.eqn.params["dimension_numbers"]
+    return math.prod(node.eqn.invars[0].aval.shape[axis] for axis in contracted) > 16
 
 
 def _is_real(aval: Aval) -> bool:

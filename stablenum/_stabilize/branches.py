@@ -33,7 +33,7 @@ def without_guard(node: Node, operands: list[Box], settings: RunSettings) -> tup
     if not floats([constant]) or (is_known and not 0 < abs(constant) <= _GUARD):
         return None
     guards = (x.here == 0) & (x.near != 0) & (constant != 0) & (abs(constant) <= _GUARD)
-    epsilon = Pair(constant, jnp.where(guards & ~settings.mode.keeps_guards, 0, constant))
+    epsilon = Pair(constant, jnp.where(guards & jnp.logical_not(settings.mode.keeps_guards), 0, constant))
     return [x if box is x else epsilon for box in operands], guards
 
 
@@ -57,7 +57,7 @@ def decide(node: Node, facts: list[Fact], operands: list[Box], result: Pair, set
     # A test for equality, or of a norm, switches in every direction, as a guard does. A ReLU's does not.
     signed = [May.BE_NEGATIVE in fact for fact in facts if May.MOVE in fact]
     if node.name not in ("eq", "ne") and any(signed):
-        is_tie &= ~settings.mode.flattens
+        is_tie &= jnp.logical_not(settings.mode.flattens)
     return Pair(result.here, jnp.where(is_kept & ~is_tie, result.here, result.near))
 
 

@@ -16,11 +16,9 @@ from stablenum._jaxpr.nodes import Node
 from stablenum._primitives import READ_BITS
 from stablenum._stabilize.rules import Arrays
 
-_HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
-
 
 def is_half(aval: Any) -> bool:
-    return isinstance(aval, jax.core.ShapedArray) and any(aval.dtype == half for half in _HALVES)
+    return isinstance(aval, jax.core.ShapedArray) and _is_half_dtype(aval.dtype)
 
 
 def promoted(x: jax.Array) -> jax.Array:
@@ -55,7 +53,7 @@ def bind_promoted(node: Node, operands: Arrays) -> Arrays:
 
 
 def _is_half_dtype(param: object) -> bool:
-    return isinstance(param, np.dtype) and param in _HALVES
+    return isinstance(param, np.dtype) and jnp.issubdtype(param, jnp.floating) and param.itemsize < 4
 
 
 def _is_typed(param: object) -> bool:

@@ -1,36 +1,23 @@
-"""Evaluates a derivative again, at the point and at nearby arguments side by side.
-
-At the point, every singular slope counts as zero. Nearby, only those do that have stayed as they were: their
-operand does not move, so its result is a constant and the zero slope is exact.
-"""
+"""Evaluates a derivative again at the point, so that nothing leaks from a value that was dropped."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.interpreters import ad
 
 from stablenum import _compat
-from stablenum._finite import widen
 from stablenum._jaxpr.effects import quiet_branch
-from stablenum._jaxpr.evaluate import Evaluator, select_lanes
-from stablenum._jaxpr.nodes import Body, Node
-from stablenum._mesh import largest, manual_axes, on_any_shard, vary, varying_axes
-from stablenum._primitives import COMPARISONS, Kind
-from stablenum._stabilize import branches, effects, nearby, products, rounding, scopes
+from stablenum._jaxpr.evaluate import Evaluator
+from stablenum._jaxpr.nodes import Node
+from stablenum._stabilize import effects, products, scopes
 from stablenum._stabilize.analysis import May, Traced
-from stablenum._stabilize.pairs import Box, Pair, RunSettings, here, near
+from stablenum._stabilize.pairs import Box
 from stablenum._stabilize.precision import bind_promoted, is_half, promoted, rounded
 from stablenum._stabilize.program import Outcome
 from stablenum._stabilize.rules import Arrays, floats
-from stablenum._tree import is_inexact
-
-_SPARE_TRIPS = 1000  # A loop that ends only at the point is cut off this long after four times its trips there.
 
 
 class Rerun(Evaluator):
@@ -97,208 +84,3 @@ def _is_in_forward_rule(node: Node) -> bool:
     return scopes.OWN_RULE in names and "transpose" not in names
 
 
-class Counts(NamedTuple):
-    """How many elements a run has met of each kind.
-
-    Attributes:
-      slopes: singular slopes that are different nearby, and that a tangent meets there.
-      ties: zeros that are tested, and that have moved.
-      guards: zeros that meet an epsilon, and that have moved.
-      outside: operands that have left their domain.
-    """
-
-    slopes: Any = 0
-    ties: Any = 0
-    guards: Any = 0
-    outside: Any = 0
-
-
-def no_counts() -> Counts:
-    return jax.tree.map(jnp.int32, Counts())
-
-
-class PairedRerun(Rerun):
-    """Runs it at the point and nearby. Its state is the `Counts`, and the settings that enter a `shard_map`."""
-
-    def __init__(self, traced: Traced, settings: RunSettings) -> None:
-        super().__init__(traced, (no_counts(), None))
-        self._settings = settings
-
-    def move(self, x: jax.Array, seed: int, which: jax.Array | bool = True) -> Pair:
-        step, direction, _, _, mode = self._settings
-        change = nearby.displacement(x, step, direction, seed, positive=~mode.reflects)
-        return rounding.moved(x, jnp.where(which, change, 0), self._settings)
-
-    def _count(self, **flags: jax.Array) -> None:
-        counts, settings = self.state
-        added = {name: getattr(counts, name) + x.sum(dtype=jnp.int32) for name, x in flags.items()}
-        self.state = counts._replace(**added), settings
-
-    # Operations.
-
-    def primitive(self, node: Node, boxes: list[Box]) -> list[Box]:
-        if node in self._traced.inner_arguments:
-            # All scalars that the user wrote are one argument, as in `jax.grad(u)(0.0)`.
-            is_literal = not isinstance(here(boxes[0]), jax.core.Tracer) and not jnp.ndim(here(boxes[0]))
-            seed = 1 << 20 if is_literal else (1 << 21) + node.home.nodes.index(node)
-            x = self.move(jnp.asarray(here(boxes[0])), seed)
-            return [Pair(x.here, x.near + (near(boxes[0]) - x.here))] if isinstance(boxes[0], Pair) else [x]
-        if not any(isinstance(x, Pair) for x in boxes):
-            outs = super().primitive(node, boxes)
-            is_ref = node.name in ("new_ref", "empty_ref")
-            return [Pair(outs[0], super().primitive(node, boxes)[0])] if is_ref else outs  # type: ignore[arg-type]
-        if node.name == "and" and scopes.is_in(node, scopes.NO_DERIVATIVE):
-            (flags,) = bind_promoted(node, list(map(here, boxes)))
-            return [Pair(jnp.zeros_like(flags), flags & self._settings.mode.flattens)]
-        if node.name == "stop_gradient" and not scopes.is_in(node, scopes.STILL_MOVES):
-            return [here(boxes[0])]  # The derivative takes it for a constant, as in `v - stop_gradient(v)`.
-        if self._slopes(node) or any(self._tangents(node)):
-            return [*self._derivative(node, boxes)]
-        return [*self._value(node, boxes)]
-
-    def _derivative(self, node: Node, boxes: list[Box]) -> list[Pair]:
-        flat_here, flat_near = {}, {}
-        for i in self._slopes(node):
-            if isinstance(slope := boxes[i], Pair):
-                flat_here[i] = products.singular(node, i, slope.here)
-                stays = (slope.near == slope.here) | (jnp.isnan(slope.near) & jnp.isnan(slope.here))
-                flat_near[i] = flat_here[i] & stays
-                is_met = widen(near(boxes[1 - i])) != 0 if node.op.kind is Kind.ELEMENTWISE else True
-                self._count(slopes=flat_here[i] & ~stays & is_met)
-        at_point = self._rounded(node, self._apply(node, list(map(here, boxes)), flat_here))
-        return list(map(Pair, at_point, self._apply(node, list(map(near, boxes)), flat_near)))
-
-    def _value(self, node: Node, boxes: list[Box]) -> list[Pair]:
-        settings, facts = self._settings, self._traced.facts[node]
-        self._keep_in_domain(node, boxes)
-        exact = bind_promoted(node, list(map(here, boxes)))
-        at_point = self._rounded(node, exact)
-        changes = rounding.exact_change(node, boxes, settings)
-        if guard := branches.without_guard(node, boxes, settings):
-            boxes, guards = guard
-            self._count(guards=guards)
-        outs = bind_promoted(node, list(map(near, boxes)))
-        if changes:
-            results = [rounding.moved(x, change, settings) for x, change in zip(at_point, changes, strict=True)]
-            if guard:
-                results[0].near = jnp.where(guards, outs[0], results[0].near)
-        elif branches.is_decision(node):
-            if node.name in COMPARISONS and floats([here(boxes[0])]):
-                self._count(ties=_is_moved_zero(boxes[0]) | _is_moved_zero(boxes[-1]))
-            return [branches.decide(node, facts, boxes, Pair(at_point[0], outs[0]), settings)]
-        else:
-            results = list(map(Pair, at_point, outs))
-            for result, unrounded in zip(results, exact, strict=True):
-                if is_inexact(jax.typeof(unrounded)) and not effects.is_ref(unrounded):
-                    result.near = rounding.nearby_result(node, boxes, Pair(unrounded, result.near), settings)
-                    if result.here is not unrounded:  # It keeps the rounding error, so that it tends to `here`.
-                        error = result.here - unrounded
-                        is_small = abs(error) <= abs(result.near)
-                        result.near = jnp.where(is_small, (result.near - unrounded) + result.here, result.near)
-        if results and floats([results[0].here]) and (lost := rounding.overflows(node, boxes, results[0].here)) is not None:
-            results[0].near = jnp.where(lost, jnp.nan, results[0].near)
-        return results
-
-    def _keep_in_domain(self, node: Node, boxes: list[Box]) -> None:
-        """Changes the operands in place, so that the node's slope, which comes later, reads the same ones."""
-        for edge in self._traced.edges[node]:
-            x = boxes[edge.operand]
-            if not isinstance(x, Pair) or not edge.is_end or jnp.iscomplexobj(x.here):
-                continue
-            if edge.point:
-                stays = rounding.is_within_rounding(abs(x.near - edge.point) + abs(x.here - edge.point), 1.0)
-                x.near = jnp.where(stays & ~self._settings.is_noisy, x.here, x.near)
-            has_left = (edge.side * (x.here - edge.point) >= 0) & (edge.side * (x.near - edge.point) < 0)
-            if node.name == "pow":
-                has_left &= near(boxes[1]) % 1 != 0
-                if has_left.shape != x.near.shape:
-                    continue
-            self._count(outside=has_left)
-            x.near = jnp.where(has_left & self._settings.mode.reflects, 2 * edge.point - x.near, x.near)
-
-    # Control flow.
-
-    def equation(self, node: Node, boxes: list[Box]) -> list[Box]:
-        # All that comes out of a loop is a pair, and much of that is a constant.
-        boxes = [x if May.MOVE in fact else here(x) for x, fact in zip(boxes, self._traced.facts[node], strict=True)]
-        return super().equation(node, boxes)
-
-    def seal(self, box: Box) -> Box:
-        return Pair(here(box), near(box))
-
-    def run(self, body: Body, boxes: Sequence[Box]) -> list[Box]:
-        if body.parent and body.parent.op.kind is Kind.CONTROL:
-            boxes = [dataclasses.replace(x) if isinstance(x, Pair) else x for x in boxes]
-        counts, settings = self.state
-        if settings is not None:
-            # The state is typed as differing between shards, and a step must not make an operand so.
-            self._settings, self.state = jax.tree.map(_same_on_all_shards, settings), (counts, None)
-        return super().run(body, boxes)
-
-    def shard_map(self, node: Node, boxes: list[Box]) -> list[Box]:
-        """The settings enter with the state, since a `shard_map` cannot close over them."""
-        (before, _), settings = self.state, self._settings
-        self.state = no_counts(), settings
-        outs = super().shard_map(node, boxes)
-        self._settings, self.state = settings, (jax.tree.map(jnp.add, before, self.state[0]), None)
-        return outs
-
-    def merge(self, axes: tuple[Any, ...]) -> None:
-        self.state = lax.psum(vary(self.state), axes)
-
-    def cond(self, node: Node, boxes: list[Box]) -> list[Box]:
-        index, *operands = boxes
-        if not isinstance(index, Pair):
-            return super().cond(node, boxes)
-
-        def take(carry: Any) -> Any:
-            """Takes the point's branch, and then the nearby one if that is another."""
-            turn, before, self.state = carry
-            outs = Evaluator.cond(self, node, [jnp.where(turn == 0, index.here, index.near), *operands])
-            pairs = zip(outs, before, strict=True)
-            return turn + 1, [Pair(_where(turn == 0, x.here, old.here), x.near) for x, old in pairs], self.state
-
-        switches = index.here != index.near
-        self._count(slopes=switches)
-        blank = [self.seal(promoted(ad.zeros_like_aval(var.aval))) for var in node.eqn.outvars]
-        start = vary(jnp.int32(0)) if varying_axes(switches) else jnp.int32(0), blank, vary(self.state)
-        _, outs, self.state = lax.while_loop(lambda carry: carry[0] <= switches, take, start)
-        return outs
-
-    def loop(self, node: Node, boxes: list[Box]) -> list[Box]:
-        """Runs a `while_loop` until both runs have ended, since a solver may need more trips nearby."""
-        (test, body), consts = node.bodies, boxes[: node.carry.start]
-
-        def going(carry: Any) -> Pair:
-            values, self.state, trips, trips_here = carry
-            outer, self._settings = self._settings, self._settings._replace(reach=jnp.float32(-1))
-            (flags,), _ = self._iterate(test, node.operands_of(test, [*consts, *values]), self.state, trips)
-            self._settings = outer
-            return Pair(flags.here, flags.near & (trips < 4 * trips_here + _SPARE_TRIPS))
-
-        def step(carry: Any) -> Any:
-            values, state, trips, trips_here = carry
-            flags = going(carry)
-            outs, state = self._iterate(body, node.operands_of(body, [*consts, *values]), state, trips)
-            outs = [jax.tree.map(select_lanes, flags, new, old) for new, old in zip(outs, values, strict=True)]
-            return outs, state, trips + 1, trips_here + flags.here.any()
-
-        def either(carry: Any) -> jax.Array:
-            flags = going(carry)
-            return (flags.here | flags.near).any()
-
-        zero = vary(jnp.int32(0))
-        values, self.state, _, _ = lax.while_loop(either, step, (*self._leave(boxes[len(consts) :]), zero, zero))
-        return values
-
-
-def _where(flag: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
-    return lax.select(flag, x, y)
-
-
-def _is_moved_zero(x: Box) -> jax.Array:
-    return (widen(here(x)) == 0) & (widen(near(x)) != 0)
-
-
-def _same_on_all_shards(x: jax.Array) -> jax.Array:
-    return on_any_shard(x) if x.dtype == bool else largest(x, manual_axes())

@@ -36,6 +36,8 @@ def is_within_rounding(x: jax.Array, size: jax.Array | float) -> jax.Array:
 
 def moved(x: jax.Array, change: jax.Array, settings: RunSettings) -> Pair:
     """Returns `x` with an exact change."""
+    if settings.is_noisy is False:
+        return Pair(x, x + change, change)
     shifted = _with_noise(x + change, change, "", settings)
     return Pair(x, jnp.where((change != 0) & jnp.isfinite(x), shifted, x), change)
 
@@ -53,7 +55,7 @@ def exact_change(node: Node, operands: list[Box], settings: RunSettings) -> list
     given = [changes.get(i, x) for i, x in enumerate(rest)]
     outs = bind_promoted(node, given)  # type: ignore[arg-type]
     if node.name in _SUMS and len(changes) == 2:
-        return [jnp.where(~settings.is_noisy & is_within_rounding(outs[0], given[0]), 0, outs[0])]  # type: ignore[arg-type]
+        return [jnp.where(jnp.logical_not(settings.is_noisy) & is_within_rounding(outs[0], given[0]), 0, outs[0])]  # type: ignore[arg-type]
     return outs
 
 
@@ -72,13 +74,13 @@ def nearby_result(node: Node, operands: list[Box], result: Pair, settings: RunSe
     changes = [x.near - x.here if x.change is None else x.change for x in pairs]
     stays = _all(change == 0 for change in changes)
     key = functools.reduce(operator.add, [x.near if x.change is None else x.change for x in pairs])
-    if op.underflows and len(pairs) == len(floats(map(here, operands))):
+    if settings.is_noisy is not False and op.underflows and len(pairs) == len(floats(map(here, operands))):
         is_lost = (out == 0) & (at_point == 0) & _all(x.near != 0 for x in pairs) & ~stays & settings.is_noisy
         out = jnp.where(is_lost, 4 * jnp.finfo(out.dtype).tiny * (1 + _random(key, node.name, settings) / 4), out)
     out = jnp.where(stays, out, _with_noise(out, key, node.name, settings))
     if node.name in _SUMS:
         cancels = is_within_rounding(at_point, here(operands[0])) & is_within_rounding(out, near(operands[0]))
-        return jnp.where(cancels & ~settings.is_noisy, at_point, out)
+        return jnp.where(cancels & jnp.logical_not(settings.is_noisy), at_point, out)
     if node.name in ("exp", "logistic", "tanh", "erf"):
         # Where these are saturated, JAX's slope is 0, and only a huge step would move them.
         size = abs(pairs[0].here)
@@ -98,6 +100,8 @@ def _all(flags: Iterable[jax.Array]) -> jax.Array:
 
 
 def _with_noise(x: jax.Array, key: jax.Array, name: str, settings: RunSettings) -> jax.Array:
+    if settings.is_noisy is False:
+        return x
     size = jnp.where(settings.is_noisy, jnp.finfo(x.dtype).eps, 0)
     return x * (1 + size * _random(key, name, settings).astype(size.dtype)).astype(x.dtype)
 

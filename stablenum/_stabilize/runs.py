@@ -1,0 +1,73 @@
+"""One run of a derivative at the point and nearby, from packed arguments to packed results."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from stablenum._finite import widen
+from stablenum._mesh import sum_over_shards
+from stablenum._stabilize import nearby
+from stablenum._stabilize.analysis import Traced
+from stablenum._stabilize.packing import Packing
+from stablenum._stabilize.paired import Counts, PairedRerun
+from stablenum._stabilize.pairs import Box, Pair, RunSettings, here, near
+from stablenum._stabilize.program import Program
+from stablenum._stabilize.rules import Arrays, placed
+
+
+class Run(NamedTuple):
+    """What a run gives.
+
+    Attributes:
+      flat: the derivative at the point with zero slopes, and NaN where the function's value is not finite.
+      terms: the derivative nearby.
+      distance: how far the function's values have moved, beyond what rounding could do.
+    """
+
+    flat: Arrays
+    terms: Arrays
+    counts: Counts
+    distance: jax.Array
+
+
+class Runs:
+    """`packing` joins the results."""
+
+    def __init__(self, program: Program, traced: Traced, args: Arrays, packing: Packing) -> None:
+        self._program, self._traced, self._args, self.packing = program, traced, args, packing
+        self._moving = program.gradient_of or program.tangent_of or sorted(program.moving - program.linear)
+        self._arguments = Packing([args[i] for i in self._moving])
+        self._point = self._arguments.pack([args[i] for i in self._moving])
+
+    def needed(self, taken: Arrays) -> Arrays | None:
+        """Tells which elements of the arguments must move for these results, if a first derivative says."""
+        if self._program.gradient_of:
+            return self._arguments.pack(self.packing.unpack(taken))
+        if count := len(self._program.tangent_of):
+            return self._arguments.pack([widen(x) != 0 for x in self._args[-count:]])
+        return None
+
+    def run(self, settings: RunSettings, needed: Arrays | None = None) -> Run:
+        positive = jnp.logical_not(settings.mode.reflects)
+        changes = [
+            nearby.displacement(x, settings.step, settings.direction, seed, positive)
+            for seed, x in enumerate(self._point)
+        ]
+        if needed is not None:
+            changes = [jnp.where(flags, x, 0) for flags, x in zip(needed, changes, strict=True)]
+        pairs = zip((self._args[i] for i in self._moving), self._arguments.unpack(jax.lax.optimization_barrier(changes)), strict=True)
+        args = placed(self._args, self._moving, (Pair(x, x + change, change) for x, change in pairs))
+        rerun = PairedRerun(self._traced, settings)
+        results, sound, values = rerun.outcome(args)
+        flat = [jnp.where(here(ok), widen(here(x)), jnp.nan) for ok, x in zip(sound, results, strict=True)]
+        terms = [widen(near(x)) for x in results]
+        totals = sum_over_shards((rerun.counts, sum(map(_distance, values), jnp.float32(0))))
+        return Run(self.packing.pack(flat), self.packing.pack(terms), *totals)
+
+
+def _distance(value: Box) -> jax.Array:
+    gap = abs(widen(near(value)) - widen(here(value)))
+    return jnp.where(gap > 1e-5 * abs(widen(here(value))), gap, 0).sum().astype(jnp.float32)
