@@ -325,6 +325,7 @@ def names_where(test: Callable[[Op], bool]) -> tuple[str, ...]:
 
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "sign")
+SUMS = ("add", "add_any", "sub")
 ROUNDINGS = ("floor", "ceil", "round")
 SOLVES = names_where(lambda op: op.flow.endswith("_solve"))
 # These mean something else in another dtype.

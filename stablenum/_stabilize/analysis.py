@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,9 +15,10 @@ import numpy as np
 from stablenum import _compat
 from stablenum._jaxpr import dataflow
 from stablenum._jaxpr.nodes import Aval, Body, Node, Value
-from stablenum._primitives import Edge, Kind
+from stablenum._primitives import SUMS, Edge, Kind
 from stablenum._stabilize import scopes
 from stablenum._stabilize.effects import is_ref_type
+from stablenum._stabilize.products import is_product
 from stablenum._stabilize.program import Program
 from stablenum._tree import is_inexact
 
@@ -28,10 +29,15 @@ class May(enum.Enum):
     MOVE = enum.auto()  # It depends on an argument in which a derivative is taken.
     BE_TANGENT = enum.auto()  # Or a cotangent.
     BE_SINGULAR = enum.auto()  # It comes from a singular operation, with no layer of a network in between.
+    BE_GUARD = enum.auto()  # It is a copy of a constant that may be as small as `GUARD`.
     BE_NEGATIVE = enum.auto()
     BE_ZERO = enum.auto()
     UNDERFLOW = enum.auto()  # It is an exponential. A sum of them counts as positive: no limit hides in it.
 
+
+# A constant this small that meets a zero only guards a division. The largest in common use is 1e-8, and
+# the 1e-6 of a norm layer is part of the function.
+GUARD = 2e-8
 
 Fact = frozenset[May | Node]
 _POSITIVE: Fact = frozenset()
@@ -58,7 +64,7 @@ class Traced(dataflow.Forward[Fact]):
         self.is_gradient = bool(program.gradient_of)
         self.facts: dict[Node, list[Fact]] = {}
         roles = {i: {May.MOVE} for i in program.moving} | {i: {May.BE_TANGENT} for i in program.linear}
-        self.run(self.body, [_ANY_SIGN.union(roles.get(i, ())) for i in range(program.arity)])
+        self.run(self.body, [_ANY_SIGN.union(roles.get(i, {May.BE_GUARD})) for i in range(program.arity)])
         singular = [self.facts[node][edge.operand] for node in self.facts for edge in self.edges(node)]
         singular += [facts[0] for node, facts in self.facts.items() if node.name in _FACTORIZATIONS]
         self.inner_arguments = {x for fact in singular for x in fact if isinstance(x, Node)}
@@ -74,6 +80,17 @@ class Traced(dataflow.Forward[Fact]):
 
         return list(filter(may_reach, node.edges))
 
+    def slopes(self, node: Node) -> list[int]:
+        """Returns the operands by which the node multiplies a tangent. In an inner derivative, both may be."""
+        tangents = [May.BE_TANGENT in fact for fact in self.facts[node]]
+        if not is_product(node) or not (any(tangents) or scopes.is_in(node, scopes.INNER_SLOPE)):
+            return []
+        return [i for i in (0, 1) if not tangents[i]]
+
+    def may_be_singular(self, node: Node, slope: int) -> bool:
+        is_divisor = (node.name, slope) in (("div", 1), ("triangular_solve", 0))
+        return May.BE_SINGULAR in self.facts[node][slope] or (is_divisor and self._is_source(node))
+
     @functools.cached_property
     def formulas(self) -> set[Node]:
         """The operations around those that may be singular, as far as the layers of a network.
@@ -81,28 +98,42 @@ class Traced(dataflow.Forward[Fact]):
         Only their rounding matters to a limit. To treat all alike makes a transformer compile 4 times as long.
         """
 
-        def before(place: dataflow.Place) -> list[dataflow.Place]:
-            node = place.producer
-            if node is None or node.bodies:
-                return dataflow.passed_from(place)
-            return [] if _is_layer(node) else dataflow.operands(node)
-
         def is_singular(node: Node) -> bool:
             fact = self.join(self.facts[node])
             return May.BE_TANGENT not in fact and (May.BE_SINGULAR in fact or self._is_source(node))
 
         nodes = [node for node in self.facts if not node.bodies and is_singular(node)]
-        places = dataflow.backward([place for node in nodes for place in dataflow.operands(node)], before)
-        return {*nodes, *(place.producer for place in places if place.producer)}
+        return {*nodes, *producers([place for node in nodes for place in dataflow.operands(node)], _is_layer)}
+
+    @functools.cached_property
+    def differences(self) -> set[Node]:
+        """The sums whose cancellation can make an operand singular."""
+
+        def may_cancel(node: Node) -> bool:
+            return node.name in SUMS and (node.name == "sub" or May.BE_NEGATIVE in self.join(self.facts[node]))
+
+        places = [dataflow.operands(node)[edge.operand] for node in self.formulas for edge in self.edges(node)]
+        return set(filter(may_cancel, producers(places, lambda node: may_cancel(node) or _is_layer(node))))
+
+    @functools.cached_property
+    def slope_factors(self) -> set[Node]:
+        """The last operations that make a slope that may be singular, and that no value needs."""
+        slopes = [
+            dataflow.operands(node)[i] for node in self.facts for i in self.slopes(node) if self.may_be_singular(node, i)
+        ]
+        outcome = self.structure.unflatten([dataflow.Place(self.body, atom) for atom in self.body.outvars])
+        values = producers(outcome.values, lambda node: False)
+        return producers(slopes, lambda node: node.name in SUMS or node in values) - values
 
     def _is_source(self, node: Node) -> bool:
         return node.name in _FACTORIZATIONS or any(May.MOVE in self.facts[node][e.operand] for e in self.edges(node))
 
     def constant(self, value: Value, aval: Aval) -> Fact:
         if isinstance(value, jax.core.Tracer) or not _is_real(aval) or aval.shape:
-            return _ANY_SIGN
+            return _ANY_SIGN | {May.BE_GUARD}
         number = float(np.asarray(value))
-        return _POSITIVE if number >= jnp.finfo(aval.dtype).tiny else _NOT_NEGATIVE if number >= 0 else _ANY_SIGN
+        sign = _POSITIVE if number >= jnp.finfo(aval.dtype).tiny else _NOT_NEGATIVE if number >= 0 else _ANY_SIGN
+        return sign | {May.BE_GUARD} if 0 < abs(number) <= GUARD else sign
 
     def join(self, facts: Sequence[Fact]) -> Fact:
         return _POSITIVE.union(*facts)
@@ -117,6 +148,8 @@ class Traced(dataflow.Forward[Fact]):
 
     def primitive(self, node: Node, facts: list[Fact]) -> list[Fact]:
         inherited = self.join(facts) - _ANY_SIGN
+        if not node.op.copies:
+            inherited -= {May.BE_GUARD}
         if self._is_source(node):
             inherited |= {May.BE_SINGULAR}
         if _is_layer(node) or May.BE_TANGENT in inherited:
@@ -132,6 +165,18 @@ class Traced(dataflow.Forward[Fact]):
             return inherited | (_sign(node, [x & _ANY_SIGN for x in facts]) if _is_real(aval) else _ANY_SIGN)
 
         return [result(var.aval) for var in node.eqn.outvars]
+
+
+def producers(places: list[dataflow.Place], is_last: Callable[[Node], bool]) -> set[Node]:
+    """Returns the operations that these values are made by, going back as far as those that are last."""
+
+    def before(place: dataflow.Place) -> list[dataflow.Place]:
+        node = place.producer
+        if node is None or node.bodies:
+            return dataflow.passed_from(place)
+        return [] if is_last(node) else dataflow.operands(node)
+
+    return {place.producer for place in dataflow.backward(places, before) if place.producer}
 
 
 def is_inner_argument(node: Node, facts: list[Fact]) -> bool:

@@ -21,7 +21,7 @@ from stablenum._primitives import Kind
 from stablenum._stabilize import scopes
 from stablenum._stabilize.prepare import Preparer, with_formula
 from stablenum._stabilize.program import Outcome
-from stablenum._stabilize.rules import Arrays, floats
+from stablenum._stabilize.rules import Arrays, floats, replaced
 
 
 def holds_derivative(body: Body) -> bool:
@@ -57,6 +57,7 @@ class _InnerPreparer(Preparer):
         self._phases = Phases(body)
         self._unread: dict[int, jax.Array] = {}  # A value that no inner operation reads is a result.
         self._slopes: dict[int, jax.Array] = {}  # These, and what is made of them, are no values.
+        self._scalars: set[complex] = {0}
         self._inside: dict[int, tuple[jax.Array, jax.Array]] = {}  # Each array, and what inner code reads.
 
     def run(self, body: Body, boxes: Sequence[jax.Array]) -> Arrays:
@@ -93,7 +94,7 @@ class _InnerPreparer(Preparer):
             return super().primitive(node, boxes)
         is_slope = self._phases.is_backward(node)
         with jax.named_scope(scopes.INNER_SLOPE if is_slope else scopes.INNER_VALUE):
-            outs = with_formula(node, _with_scalar_arguments(node, boxes))
+            outs = with_formula(node, self._with_scalar_arguments(node, boxes))
         if is_slope or any(id(x) in self._slopes for x in boxes):
             self._slopes.update({id(x): x for x in outs})
         else:
@@ -108,11 +109,18 @@ class _InnerPreparer(Preparer):
         for x in boxes:
             self._unread.pop(id(x), None)
 
+    def _with_scalar_arguments(self, node: Node, operands: Arrays) -> Arrays:
+        """The argument of `jax.grad(u)(1.0)` is a literal, and looks like any constant of the same value.
 
-def _with_scalar_arguments(node: Node, operands: Arrays) -> Arrays:
-    """Takes a literal 0 for the argument, as it is in `jax.grad(u)(0.0)`. Python's `sum` adds one too."""
-    is_literal = [not isinstance(x, jax.core.Tracer) and not jnp.ndim(x) for x in operands]
-    if node.op.kind is not Kind.ELEMENTWISE or (node.name in ("add", "sub") and not all(is_literal)):
-        return operands
-    pairs = zip(operands, is_literal, strict=True)
-    return [_argument(x) if literal and floats([x]) and x == 0 else x for x, literal in pairs]
+        It is taken to be 0, or a literal that makes an operation singular with no array's help.
+        """
+        scalars = [i for i, x in enumerate(operands) if not (isinstance(x, jax.core.Tracer) or jnp.ndim(x))]
+        if node.op.kind is not Kind.ELEMENTWISE or len(floats(operands)) < len(operands):
+            return operands
+        values = [complex(operands[i]) for i in scalars]
+        cancels = node.name in ("add", "sub") and len(values) == 2 and abs(values[0]) == abs(values[1])
+        if cancels or any(edge.operand in scalars and operands[edge.operand] == edge.point for edge in node.edges):
+            self._scalars.update(values if len(values) == len(operands) else ())
+        if node.name in ("add", "sub"):  # Python's `sum` adds a 0, and both sides of `1 - x` must not move.
+            scalars = scalars[1:]
+        return replaced(operands, {i: _argument(operands[i]) for i in scalars if complex(operands[i]) in self._scalars})

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from stablenum._stabilize.nearby import RATIO
+
 TERMS = 4  # They give two ratios, which check each other.
 # The ratios of differences that count as shrinking and as not shrinking. The slope of x**1.05 has 0.95 for
 # steps of a third, and that of x * log(x) has 1.
@@ -28,24 +30,30 @@ class Trend(NamedTuple):
 
 
 def extrapolate(terms: jax.Array) -> Trend:
-    """Takes `TERMS` values along the first axis, at steps in a fixed ratio, with the smallest step first."""
+    """Takes `TERMS` values along the first axis, at steps that grow by `nearby.RATIO`."""
     fine, middle, coarse = (terms[i] - terms[i + 1] for i in range(TERMS - 1))
     ratio, before = (fine / middle).real, (middle / coarse).real
 
     def rest(difference: jax.Array, ratio: jax.Array) -> jax.Array:
         return difference * (ratio / (1 - ratio)).astype(difference.dtype)
 
-    summed, spread = terms[0] + rest(fine, ratio), abs(fine) + abs(middle) + abs(coarse)
-    error = abs(summed - terms[1] - rest(middle, before))
+    # The terms may have settled. A slow trend can hide in three of them, so the fourth counts a little.
+    limit, error = terms[1], abs(fine) + abs(middle) + abs(coarse) / 10
+    # Aitken's formula finds the power of the step, as it must for a root.
+    aitken = terms[0] + rest(fine, ratio)
     is_steady = (abs(ratio - before) <= 0.3 * ratio) & (jnp.maximum(ratio, before) <= _SHRINKS)
-    converges = is_steady & (error < spread)
+    # Richardson's takes whole powers, two at once, and so reads a limit from larger steps.
+    line = terms[0] + fine / (RATIO - 1)
+    curve = (line - terms[1] - middle / (RATIO - 1)) / (RATIO**2 - 1)
+    for applies, new_limit, new_error in (
+        (is_steady, aitken, abs(aitken - terms[1] - rest(middle, before))),
+        (abs(fine) + abs(middle) <= 0.5 * (abs(middle) + abs(coarse)), line + curve, 2 * abs(curve)),
+    ):
+        is_better = applies & (new_error < error)
+        limit, error = jnp.where(is_better, new_limit, limit), jnp.where(is_better, new_error, error)
     # Rounding errors give two ratios within 2% of each other about once in 200 tries.
     diverges = (ratio >= _GROWS) & (abs(ratio - before) <= 0.02 * ratio) & (abs(fine) > 1e-4 * abs(terms[0]))
-    return Trend(
-        jnp.where(converges, summed, terms[1]),
-        jnp.where(converges, error, spread),
-        diverges & jnp.isfinite(ratio),
-    )
+    return Trend(limit, error, diverges & jnp.isfinite(ratio))
 
 
 class Limit(NamedTuple):

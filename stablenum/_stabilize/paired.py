@@ -36,16 +36,21 @@ class Counts(NamedTuple):
     """How many elements a run has met of each kind.
 
     Attributes:
-      slopes: singular slopes that are different nearby, and that a tangent meets there.
-      ties: zeros that are tested, and that have moved.
-      guards: zeros that meet an epsilon, and that have moved.
+      moved: operands and slopes that are singular at the point, and different nearby.
+      needed: singular slopes that are different nearby, and that a tangent meets there.
+      ties: zeros that have moved, and that are tested or meet an epsilon.
       outside: operands that have left their domain.
     """
 
-    slopes: Any = 0
+    moved: Any = 0
+    needed: Any = 0
     ties: Any = 0
-    guards: Any = 0
     outside: Any = 0
+
+    @property
+    def need_limit(self) -> jax.Array:
+        """Whether the zero slopes may be wrong. Behind a tie, a limit can come about with no singular slope."""
+        return (self.needed > 0) | ((self.moved > 0) & (self.ties > 0))
 
 
 def no_counts() -> Counts:
@@ -64,7 +69,7 @@ class PairedRerun(Rerun):
         return self.state[0]
 
     def _inner_argument(self, node: Node, x: Box) -> Pair:
-        step, direction, _, _, mode = self._settings
+        step, direction, *_, mode = self._settings
         # All scalars that the user wrote are one argument, as in `jax.grad(u)(0.0)`.
         is_literal = isinstance(node.eqn.invars[0], core.Literal)
         seed = 1 << 20 if is_literal else (1 << 21) + node.home.nodes.index(node)
@@ -91,67 +96,76 @@ class PairedRerun(Rerun):
             (flags,) = bind_promoted(node, list(map(here, boxes)))
             return [Pair(jnp.zeros_like(flags), flags & self._settings.mode.flattens)]
         if node.name == "stop_gradient" and not scopes.is_in(node, scopes.STILL_MOVES):
-            return [here(boxes[0])]  # The derivative takes it for a constant, as in `v - stop_gradient(v)`.
-        if self._slopes(node) or any(self._tangents(node)):
+            # The derivative takes it for a constant, as in `v - stop_gradient(v)`. But a size that is 0 must
+            # move, or a test such as `stop_gradient(norm) > 0` would keep its answer.
+            x, is_size = boxes[0], May.BE_NEGATIVE not in self._traced.facts[node][0]
+            return [Pair(here(x), jnp.where(here(x) == 0, near(x), here(x))) if is_size else here(x)]
+        if self._traced.slopes(node) or any(self._tangents(node)):
             return [*self._derivative(node, boxes)]
         return [*self._value(node, boxes)]
 
     def _derivative(self, node: Node, boxes: list[Box]) -> list[Pair]:
         flat_here, flat_near = {}, {}
-        for i in self._slopes(node):
-            is_divisor = (node.name, i) == ("div", 1) and self._traced.edges(node)
-            if isinstance(slope := boxes[i], Pair) and (is_divisor or May.BE_SINGULAR in self._traced.facts[node][i]):
+        for i in self._traced.slopes(node):
+            if isinstance(slope := boxes[i], Pair) and self._traced.may_be_singular(node, i):
                 flat_here[i] = products.singular(node, i, slope.here)
                 stays = (slope.near == slope.here) | (jnp.isnan(slope.near) & jnp.isnan(slope.here))
+                if node.op.kind is Kind.ELEMENTWISE:
+                    stays |= (widen(here(boxes[1 - i])) != 0) & self._settings.mode.flattens_roots
                 flat_near[i] = flat_here[i] & stays
                 is_met = widen(near(boxes[1 - i])) != 0 if node.op.kind is Kind.ELEMENTWISE else True
-                self._count(slopes=flat_here[i] & ~stays & is_met)
+                moved = flat_here[i] & ~stays
+                # A NaN may be far outside its domain, and enter it at some large step.
+                self._count(needed=moved & is_met, moved=moved & ~jnp.isnan(slope.here))
         at_point = self._rounded(node, self._apply(node, list(map(here, boxes)), flat_here))
         return list(map(Pair, at_point, self._apply(node, list(map(near, boxes)), flat_near)))
 
     def _value(self, node: Node, boxes: list[Box]) -> list[Pair]:
-        settings, facts = self._settings, self._traced.facts[node]
-        if not (is_formula := node in self._traced.formulas):
-            settings = settings._replace(is_noisy=False)
+        is_formula = node in self._traced.formulas
         self._keep_in_domain(node, boxes)
         exact = bind_promoted(node, list(map(here, boxes)))
-        at_point = self._rounded(node, exact)
-        changes = rounding.exact_change(node, boxes, settings)
-        if guard := is_formula and branches.without_guard(node, boxes, settings):
+        at_point, changes = self._rounded(node, exact), rounding.exact_changes(node, boxes)
+        guards = None
+        if is_formula and (guard := branches.without_guard(node, self._traced.facts[node], boxes, self._settings)):
             boxes, guards = guard
-            self._count(guards=guards)
+            self._count(ties=guards)
         outs = bind_promoted(node, list(map(near, boxes)))
-        if changes:
-            results = [rounding.moved(x, change, settings) for x, change in zip(at_point, changes, strict=True)]
-            if guard:
-                results[0].near = jnp.where(guards, outs[0], results[0].near)
-        elif branches.is_decision(node):
+        if branches.is_decision(node):
             if is_formula and node.name in COMPARISONS and floats([here(boxes[0])]):
                 self._count(ties=_is_moved_zero(boxes[0]) | _is_moved_zero(boxes[-1]))
-            return [branches.decide(node, facts, boxes, Pair(at_point[0], outs[0]), settings)]
+            return [branches.decide(node, self._traced.facts[node], boxes, Pair(at_point[0], outs[0]), self._settings)]
+        if changes:
+            results = [Pair(x, jnp.where(jnp.isfinite(x), x + change, x), change) for x, change in zip(at_point, changes, strict=True)]
+            if guards is not None:
+                results[0].near = jnp.where(guards, outs[0], results[0].near)
         else:
-            results = list(map(Pair, at_point, outs))
-            for result, unrounded in zip(results, exact, strict=True):
-                if is_inexact(jax.typeof(unrounded)) and not effects.is_ref(unrounded):
-                    if is_formula:
-                        result.near = rounding.nearby_result(node, boxes, Pair(unrounded, result.near), settings)
-                    if result.here is not unrounded:  # It keeps the rounding error, so that it tends to `here`.
-                        error = result.here - unrounded
-                        is_small = abs(error) <= abs(result.near)
-                        result.near = jnp.where(is_small, (result.near - unrounded) + result.here, result.near)
-        if is_formula and floats([results[0].here]) and (lost := rounding.overflows(node, boxes, results[0].here)) is not None:
-            results[0].near = jnp.where(lost, jnp.nan, results[0].near)
-        return results
+            results = list(map(with_rounding_error, at_point, exact, outs))
+        is_float = [is_inexact(var.aval) and not effects.is_ref_type(var.aval) for var in node.eqn.outvars]
+        return [self._in_formula(node, boxes, x) if is_formula and ok else x for x, ok in zip(results, is_float, strict=True)]
+
+    def _in_formula(self, node: Node, operands: list[Box], result: Pair) -> Pair:
+        if self._settings.is_noisy is not False:
+            result.near = rounding.with_noise(node, operands, result, self._settings)
+        if node in self._traced.differences:
+            result = rounding.quiet_sum(operands, result, self._settings)
+        if node in self._traced.slope_factors:
+            result = rounding.overflowed(node, operands, result)
+        return rounding.saturated(node, operands, result)
 
     def _keep_in_domain(self, node: Node, boxes: list[Box]) -> None:
         """Changes the operands in place, so that the node's slope, which comes later, reads the same ones."""
         for edge in self._traced.edges(node):
             x = boxes[edge.operand]
-            if not isinstance(x, Pair) or not edge.is_end or jnp.iscomplexobj(x.here):
+            if not isinstance(x, Pair):
                 continue
             if edge.point:
-                stays = rounding.is_within_rounding(abs(x.near - edge.point) + abs(x.here - edge.point), 1.0)
-                x.near = jnp.where(stays & jnp.logical_not(self._settings.is_noisy), x.here, x.near)
+                stays = rounding.is_within_rounding(abs(x.near - edge.point) + abs(x.here - edge.point), 1.0, self._settings)
+                # If it is known to have moved, this step is too small to tell anything.
+                settled = x.here if x.change is None else jnp.where(x.change == 0, x.here, jnp.nan)
+                x.near = jnp.where(stays, settled, x.near)
+            self._count(moved=(x.here == edge.point) & (x.near != edge.point))
+            if not edge.is_end or jnp.iscomplexobj(x.here):
+                continue
             has_left = (edge.side * (x.here - edge.point) >= 0) & (edge.side * (x.near - edge.point) < 0)
             if node.name == "pow":
                 has_left &= near(boxes[1]) % 1 != 0
@@ -203,7 +217,7 @@ class PairedRerun(Rerun):
             return turn + 1, [Pair(_where(turn == 0, x.here, old.here), x.near) for x, old in pairs], self.state
 
         switches = index.here != index.near
-        self._count(slopes=switches)
+        self._count(needed=switches)
         blank = [self.seal(promoted(ad.zeros_like_aval(var.aval))) for var in node.eqn.outvars]
         start = vary(jnp.int32(0)) if varying_axes(switches) else jnp.int32(0), blank, vary(self.state)
         _, outs, self.state = lax.while_loop(lambda carry: carry[0] <= switches, take, start)
@@ -246,3 +260,10 @@ def _is_moved_zero(x: Box) -> jax.Array:
 
 def _same_on_all_shards(x: jax.Array) -> jax.Array:
     return on_any_shard(x) if x.dtype == bool else largest(x, manual_axes())
+
+
+def with_rounding_error(at_point: jax.Array, exact: jax.Array, nearby: jax.Array) -> Pair:
+    """In half precision, the nearby value takes on the error of that at the point, so that it tends to it."""
+    if at_point is exact:
+        return Pair(at_point, nearby)
+    return Pair(at_point, jnp.where(abs(at_point - exact) <= abs(nearby), (nearby - exact) + at_point, nearby))

@@ -46,6 +46,7 @@ class Mode(NamedTuple):
     reflects: jax.Array
     keeps_guards: jax.Array
     flattens: jax.Array
+    flattens_roots: jax.Array | bool = False
 
 
 class RunSettings(NamedTuple):
@@ -60,5 +61,6 @@ class RunSettings(NamedTuple):
     step: jax.Array
     direction: jax.Array
     is_noisy: jax.Array
+    seed: jax.Array
     reach: jax.Array
     mode: Mode

@@ -15,14 +15,16 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 
 from stablenum._finite import widen
+from stablenum._jaxpr import dataflow
 from stablenum._jaxpr.evaluate import Evaluator, bind
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._mesh import spread_like
-from stablenum._primitives import Edge
+from stablenum._primitives import ROUNDINGS, Edge
 from stablenum._stabilize import scopes
 from stablenum._stabilize.formulas import formula
 from stablenum._stabilize.program import Outcome
 from stablenum._stabilize.rules import Arrays, differentiable, floats, placed
+from stablenum._tree import is_inexact
 
 _SIDES = {"max": (1,), "min": (-1,), "clamp": (1, -1)}  # The sides of its bound that each lets through.
 
@@ -62,7 +64,8 @@ class Preparer(Evaluator):
             return boxes
         if node.op.own_rule:
             with jax.named_scope(scopes.OWN_RULE):
-                return bind(node.eqn, boxes)
+                outs = bind(node.eqn, boxes)
+            return [_straight_through(node, boxes, outs[0])] if len(outs) == 1 else outs
         boxes = list(boxes)
         for edge in node.edges:
             boxes[edge.operand] = self._unclamped(boxes[edge.operand], edge)
@@ -101,6 +104,24 @@ def with_formula(node: Node, operands: Arrays) -> Arrays:
 
     apply = differentiable(lambda *xs: bind(eqn, placed(fixed, traced, xs)), rule)
     return apply(*(operands[i] for i in traced))
+
+
+def _straight_through(node: Node, operands: Arrays, out: jax.Array) -> jax.Array:
+    """Makes a function that is constant in an operand, and has a rule that says otherwise, move with it."""
+
+    def before(place: dataflow.Place) -> list[dataflow.Place]:
+        producer = place.producer
+        if producer is None or producer.bodies:
+            return [] if place.body is body and not producer else dataflow.passed_from(place)
+        is_constant = producer.name in ("sign", *ROUNDINGS) or not is_inexact(place.atom.aval)
+        return [] if is_constant else dataflow.operands(producer)
+
+    (body,) = node.bodies
+    reached = {id(place.atom) for place in dataflow.backward([dataflow.Place(body, body.outvars[0])], before)}
+    for var, x in zip(body.invars, node.operands_of(body, operands), strict=True):
+        if id(var) not in reached and floats([x]) and (var.aval.shape, var.aval.dtype) == (out.shape, out.dtype):
+            return out + scopes.without_tangent(jnp.nan_to_num(x - lax.stop_gradient(x)))
+    return out
 
 
 def _marked(node: Node, operands: Arrays, out: jax.Array) -> jax.Array:

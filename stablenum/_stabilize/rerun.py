@@ -51,15 +51,8 @@ class Rerun(Evaluator):
     def _tangents(self, node: Node) -> list[bool]:
         return [May.BE_TANGENT in fact for fact in self._traced.facts[node]]
 
-    def _slopes(self, node: Node) -> list[int]:
-        """Returns the operands by which the node multiplies a tangent. In an inner derivative, both may be."""
-        tangents = self._tangents(node)
-        if not products.is_product(node) or not (any(tangents) or scopes.is_in(node, scopes.INNER_SLOPE)):
-            return []
-        return [i for i in (0, 1) if not tangents[i]]
-
     def _apply(self, node: Node, operands: Arrays, flat: dict[int, jax.Array]) -> Arrays:
-        tangents, slopes = self._tangents(node), self._slopes(node)
+        tangents, slopes = self._tangents(node), self._traced.slopes(node)
         if slopes or (any(tangents) and products.is_product(node)):
             # Loss scaling must see a cotangent that has overflowed, even beside a zero slope.
             factors = [0] if node.name == "div" else [0, 1]

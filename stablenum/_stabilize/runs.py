@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from stablenum._finite import widen
-from stablenum._mesh import sum_over_shards
+from stablenum._mesh import largest, manual_axes, sum_over_shards
 from stablenum._stabilize import nearby
 from stablenum._stabilize.analysis import Traced
 from stablenum._stabilize.packing import Packing
@@ -42,6 +43,11 @@ class Runs:
         self._arguments = Packing([args[i] for i in self._moving])
         self._point = self._arguments.pack([args[i] for i in self._moving])
 
+    @property
+    def largest_argument(self) -> jax.Array:
+        sizes = [jnp.where(jnp.isfinite(x), abs(x), 0).max(initial=0).astype(jnp.float32) for x in self._point]
+        return largest(functools.reduce(jnp.maximum, sizes, jnp.float32(0)), manual_axes())
+
     def needed(self, taken: Arrays) -> Arrays | None:
         """Tells which elements of the arguments must move for these results, if a first derivative says."""
         if self._program.gradient_of:
@@ -64,6 +70,8 @@ class Runs:
         results, sound, values = rerun.outcome(args)
         flat = [jnp.where(here(ok), widen(here(x)), jnp.nan) for ok, x in zip(sound, results, strict=True)]
         terms = [widen(near(x)) for x in results]
+        if self._program.tangent_of:  # A zero slope would hide that a value has left its domain.
+            terms = [jnp.where(near(ok), x, jnp.nan) for ok, x in zip(sound, terms, strict=True)]
         totals = sum_over_shards((rerun.counts, sum(map(_distance, values), jnp.float32(0))))
         return Run(self.packing.pack(flat), self.packing.pack(terms), *totals)
 

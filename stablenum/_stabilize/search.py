@@ -36,6 +36,7 @@ _ATTEMPTS = (
     (_NO_DERIVATIVE | Status.DOUBTFUL, Mode(reflects=True, keeps_guards=False, flattens=True)),
     # An epsilon is part of the function after all, as in `log(p + 1e-10)`.
     (_NO_DERIVATIVE | Status.DOUBTFUL, Mode(reflects=True, keeps_guards=True, flattens=True)),
+    (_NO_DERIVATIVE, Mode(reflects=True, keeps_guards=False, flattens=True, flattens_roots=True)),
 )
 _TAKES = np.int8([takes for takes, _ in _ATTEMPTS])
 _MODES = np.array([mode for _, mode in _ATTEMPTS])
@@ -77,7 +78,7 @@ def _with_limits(runs: Runs, plain: Arrays) -> Arrays:
         pairs = zip(statuses, results, strict=True)
         return [jnp.where(has(status, Status.SETTLED | _NO_DERIVATIVE), x, jnp.nan) for status, x in pairs]
 
-    moves = first.counts.slopes + second.counts.slopes > 0
+    moves = first.counts.need_limit | second.counts.need_limit
     return runs.packing.unpack(lax.cond(moves, search, lambda: first.flat))
 
 

@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 from stablenum._mesh import on_any_shard
 from stablenum._stabilize import limits
 from stablenum._stabilize.limits import TERMS
-from stablenum._stabilize.nearby import DIRECTIONS, STEPS
+from stablenum._stabilize.nearby import DIRECTIONS, STEPS, scrambled
 from stablenum._stabilize.paired import Counts
 from stablenum._stabilize.pairs import Mode, RunSettings
 from stablenum._stabilize.rules import Arrays
@@ -30,9 +30,9 @@ from stablenum._stabilize.runs import Runs
 # the opposite way, and moves `1 - x / 1e9`.
 _PROBES = np.float32([2.0**-6, 2.0**16])
 # The largest error of a limit. Rounding leaves 2e-3 in the Hessian of a Matern kernel in float32.
-_TOLERANCE = 5e-3
+_TOLERANCE = 1e-2
 # An element that is 0 but for rounding has no digits, so it may also err by this much of its array's largest.
-_FLOOR = 1e-3
+_FLOOR = 2e-3
 
 
 class Status(enum.IntFlag):
@@ -80,12 +80,13 @@ class _State(NamedTuple):
 
     level: jax.Array
     probed: jax.Array
+    resolved: jax.Array
     window: _Window
     found: list[Found]
 
 
 def probe(number: ArrayLike, mode: Mode) -> RunSettings:
-    return RunSettings(jnp.asarray(_PROBES)[number], jnp.asarray(number), False, jnp.float32(np.inf), mode)
+    return RunSettings(jnp.asarray(_PROBES)[number], jnp.asarray(number), False, jnp.uint32(0), jnp.float32(np.inf), mode)
 
 
 def sweep(runs: Runs, mode: Mode, flat: Arrays, taken: Arrays, before: Arrays) -> list[Found]:
@@ -97,7 +98,7 @@ def sweep(runs: Runs, mode: Mode, flat: Arrays, taken: Arrays, before: Arrays) -
         # Rounding moves a value by 1e-6, and a network may amplify a step a hundredfold.
         reach = jnp.clip(30 * jnp.sqrt(step), 1e-4, 0.05)
         step, reach = jnp.where(level < 0, probing.step, step), jnp.where(level < 0, probing.reach, reach)
-        _, *latest = runs.run(RunSettings(step, direction, direction >= 2, reach, mode), needed)
+        _, *latest = runs.run(RunSettings(step, direction, direction >= 2, scrambled((DIRECTIONS * level + direction).astype(jnp.uint32)), reach, mode), needed)
 
         def written(all_runs: jax.Array, x: jax.Array) -> jax.Array:
             start = [jnp.int32(TERMS - 1), direction, *[jnp.int32(0)] * x.ndim]
@@ -110,8 +111,9 @@ def sweep(runs: Runs, mode: Mode, flat: Arrays, taken: Arrays, before: Arrays) -
         count = jnp.where(state.level < 0, len(_PROBES), DIRECTIONS).astype(jnp.int32)
         window = lax.fori_loop(jnp.int32(0), count, functools.partial(run, state.level), window)
         state = state._replace(window=window)
-        probed = jnp.where(state.level < 0, _moved(window.counts), state.probed)
-        return _State(state.level + 1, probed, window, _read(runs, mode, flat, before, state))
+        probed = jnp.where(state.level < 0, _moved(window.counts)[-1], state.probed)
+        resolved = state.resolved + ((state.level >= TERMS - 1) & (_moved(window.counts)[0, 0] >= probed[0]))
+        return _State(state.level + 1, probed, resolved, window, _read(runs, mode, flat, before, state))
 
     def going(state: _State) -> jax.Array:
         is_open = functools.reduce(jnp.logical_or, [found.is_open.any() for found in state.found])
@@ -125,24 +127,26 @@ def sweep(runs: Runs, mode: Mode, flat: Arrays, taken: Arrays, before: Arrays) -
         return Found(jnp.full_like(no, Status.UNKNOWN, jnp.int8), x, jnp.full_like(x.real, np.inf), is_open, no, no)
 
     window = _Window(list(map(blank, flat)), Counts(*[blank(np.int32(0))] * 4), blank(np.float32(0)))
-    start = _State(jnp.int32(-1), jnp.zeros(2, jnp.int32), window, list(map(unknown, flat, taken)))
+    start = _State(jnp.int32(-1), jnp.zeros(2, jnp.int32), jnp.int32(0), window, list(map(unknown, flat, taken)))
     return lax.while_loop(going, step, start).found
 
 
 def _moved(counts: Counts) -> jax.Array:
-    """Returns how many singular operands the latest step has moved along the two directions of the probes."""
-    return (counts.slopes + counts.ties + counts.guards)[-1, :2]
+    """Returns how many singular operands each step has moved along the two directions of the probes."""
+    return (counts.moved + counts.ties)[:, :2]
 
 
 def _read(runs: Runs, mode: Mode, flat: Arrays, before: Arrays, state: _State) -> list[Found]:
     """Takes in the latest step."""
     level, (terms, counts, distances) = state.level, state.window
-    stands = (level < 0) & (counts.slopes[-1, :2].sum() == 0)
-    has_moved, is_complete = _moved(counts) >= state.probed
+    stands = (level < 0) & ~counts.need_limit[-1, :2].any()
+    has_moved, is_complete = _moved(counts)[-1] >= state.probed
     is_evidence = has_moved & (level >= TERMS - 1)
     # Seen from afar, every function that levels off has a corner.
-    may_differ = is_evidence & (jnp.asarray(STEPS)[level] < 1)
-    jumps = ((distances[0] > 0) & (abs(distances[-1] - distances[0]) <= 0.1 * distances[0])).sum() >= 2
+    step = jnp.asarray(STEPS)[level]
+    may_differ = is_evidence & (_moved(counts)[0, 0] >= state.probed[0]) & (step < 1)
+    is_afar = (state.resolved > 3) | ((step > 1e-7) & (step * runs.largest_argument > 0.05))
+    jumps = ((distances[0] > 0) & (abs(distances[-1] - distances[0]) <= 0.1 * distances[0])).sum() > 2
     is_reflected = mode.reflects & (counts.outside.sum() > 0)
 
     def compare(terms: jax.Array, before: jax.Array) -> limits.Limit:
@@ -152,13 +156,14 @@ def _read(runs: Runs, mode: Mode, flat: Arrays, before: Arrays, state: _State) -
     def read(old: Found, new: limits.Limit, flat: jax.Array, terms: jax.Array, largest: jax.Array) -> Found:
         is_flat = abs(new.value - flat) <= 2 * new.error
         # Terms that tend to 0 give the scale of their own limit.
-        floor = _FLOOR * jnp.maximum(largest, jnp.where(is_flat, jnp.fmax(abs(terms[-1, 0]), abs(terms[-1, 1])), 0))
+        approach = jnp.where(is_flat, jnp.fmax(abs(terms[1, 0] - flat), abs(terms[1, 1] - flat)), 0)
+        floor = jnp.maximum(_FLOOR * largest, 0.05 * approach)
         agrees = is_evidence & (new.error <= jnp.maximum(_TOLERANCE * abs(new.value), floor))
         agrees &= jnp.isfinite(new.error) & ~new.diverges
         differs = may_differ & new.differs & ~agrees
         status = jnp.select(
-            [agrees & (is_flat | ~jumps), agrees, new.diverges, is_reflected],
-            [np.int8(x) for x in (Status.SETTLED, Status.JUMPS, Status.DIVERGES, Status.DOUBTFUL)],
+            [agrees & (is_flat | ~jumps), agrees, is_afar | (is_reflected & ~new.diverges), new.diverges],
+            [np.int8(x) for x in (Status.SETTLED, Status.JUMPS, Status.DOUBTFUL, Status.DIVERGES)],
             np.int8(Status.DIFFERS),
         )
         is_first = (old.status == Status.UNKNOWN) | (is_complete & ~old.is_complete)
@@ -168,11 +173,15 @@ def _read(runs: Runs, mode: Mode, flat: Arrays, before: Arrays, state: _State) -
         error, complete = jnp.where(takes, new.error, old.error), old.is_complete | (takes & is_complete)
         is_best = (error <= 100 * jnp.finfo(error.dtype).eps * abs(new.value)) | ~(new.error <= 8 * error)
         stays = old.is_open & stands
+        # Once the error has been smaller, a large step only shows how the function goes on far away.
+        is_unknown = (old.status == Status.UNKNOWN) & ~takes & is_evidence & is_complete
+        is_past = is_unknown & (step > 1) & (new.error > 4 * error)
+        error = jnp.where(is_unknown, jnp.fmin(error, new.error), error)
         return Found(
             status=jnp.where(stays, np.int8(Status.SETTLED), jnp.where(takes, status, old.status)),
             limit=jnp.where(takes, jnp.where(is_flat, flat, new.value), old.limit),
             error=error,
-            is_open=old.is_open & ~stays & ~(complete & (is_best | (takes & differs))),
+            is_open=old.is_open & ~stays & ~is_past & ~(complete & (is_best | (takes & differs))),
             is_complete=complete,
             differed=differs,
         )
