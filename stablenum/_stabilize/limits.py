@@ -29,8 +29,12 @@ class Trend(NamedTuple):
     diverges: jax.Array
 
 
-def extrapolate(terms: jax.Array) -> Trend:
-    """Takes `TERMS` values along the first axis, at steps that grow by `nearby.RATIO`."""
+def extrapolate(terms: jax.Array, rests_on_last: ArrayLike = False) -> Trend:
+    """Takes `TERMS` values along the first axis, at steps that grow by `nearby.RATIO`.
+
+    Args:
+      rests_on_last: whether only the last is sure to be right, so that the others must lead up to it.
+    """
     fine, middle, coarse = (terms[i] - terms[i + 1] for i in range(TERMS - 1))
     ratio, before = (fine / middle).real, (middle / coarse).real
 
@@ -43,14 +47,18 @@ def extrapolate(terms: jax.Array) -> Trend:
     aitken = terms[0] + rest(fine, ratio)
     is_steady = (abs(ratio - before) <= 0.3 * ratio) & (jnp.maximum(ratio, before) <= _SHRINKS)
     # Richardson's takes whole powers, two at once, and so reads a limit from larger steps.
-    line = terms[0] + fine / (RATIO - 1)
-    curve = (line - terms[1] - middle / (RATIO - 1)) / (RATIO**2 - 1)
+    lines = [terms[i] + difference / (RATIO - 1) for i, difference in enumerate((fine, middle, coarse))]
+    curves = [lines[i] + (lines[i] - lines[i + 1]) / (RATIO**2 - 1) for i in (0, 1)]
+    curve_error = jnp.minimum(2 * abs(curves[0] - lines[0]), abs(curves[0] - curves[1]) / 6)
+    is_quick = (abs(fine) <= 0.5 * abs(middle)) | (abs(fine) + abs(middle) <= 0.5 * (abs(middle) + abs(coarse)))
     for applies, new_limit, new_error in (
         (is_steady, aitken, abs(aitken - terms[1] - rest(middle, before))),
-        (abs(fine) + abs(middle) <= 0.5 * (abs(middle) + abs(coarse)), line + curve, 2 * abs(curve)),
+        (is_quick, curves[0], curve_error),
     ):
         is_better = applies & (new_error < error)
         limit, error = jnp.where(is_better, new_limit, limit), jnp.where(is_better, new_error, error)
+    misfit = jnp.minimum(abs(coarse), (RATIO - 1) * (RATIO**2 - 1) * abs(curves[0] - curves[1]))
+    error += jnp.where(rests_on_last, misfit, 0)
     # Rounding errors give two ratios within 2% of each other about once in 200 tries.
     diverges = (ratio >= _GROWS) & (abs(ratio - before) <= 0.02 * ratio) & (abs(fine) > 1e-4 * abs(terms[0]))
     return Trend(limit, error, diverges & jnp.isfinite(ratio))

@@ -12,10 +12,10 @@ from stablenum._mesh import manual_axes, vary, varying_axes
 
 # Two random directions, each followed by its opposite.
 DIRECTIONS = 4
-# Each step is 3 times the one before, from 4e-19, whose square float32 still holds, to 3e9. With a power of 2
+# Each step is 3 times the one before, from 3e-15, whose square is well inside float32, to 2e9. With a power of 2
 # every run would round alike, and rounding errors would pass for a trend.
 RATIO = 3.0
-STEPS = (RATIO ** np.arange(-38.5, 20)).astype(np.float32)
+STEPS = (RATIO ** np.arange(-30.5, 20)).astype(np.float32)
 
 
 def displacement(

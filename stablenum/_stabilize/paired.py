@@ -118,7 +118,12 @@ class PairedRerun(Rerun):
                 # A NaN may be far outside its domain, and enter it at some large step.
                 self._count(needed=moved & is_met, moved=moved & ~jnp.isnan(slope.here))
         at_point = self._rounded(node, self._apply(node, list(map(here, boxes)), flat_here))
-        return list(map(Pair, at_point, self._apply(node, list(map(near, boxes)), flat_near)))
+        outs = self._apply(node, list(map(near, boxes)), flat_near)
+        is_delicate = flat_near or not self._traced.is_gradient
+        if node.name in ("mul", "div") and is_delicate and self._settings.is_noisy is not False:
+            kept = [jnp.where(flat_near[i], 0, near(x)) if i in flat_near else near(x) for i, x in enumerate(boxes)]
+            outs = [rounding.with_underflow(outs[0], kept, self._settings)]
+        return list(map(Pair, at_point, outs))
 
     def _value(self, node: Node, boxes: list[Box]) -> list[Pair]:
         is_formula = node in self._traced.formulas
@@ -147,7 +152,7 @@ class PairedRerun(Rerun):
         if self._settings.is_noisy is not False:
             result.near = rounding.with_noise(node, operands, result, self._settings)
         if node in self._traced.differences:
-            result = rounding.quiet_sum(operands, result, self._settings)
+            result = rounding.cancelled(operands, result)
         if node in self._traced.slope_factors:
             result = rounding.overflowed(node, operands, result)
         return rounding.saturated(node, operands, result)
@@ -159,7 +164,7 @@ class PairedRerun(Rerun):
             if not isinstance(x, Pair):
                 continue
             if edge.point:
-                stays = rounding.is_within_rounding(abs(x.near - edge.point) + abs(x.here - edge.point), 1.0, self._settings)
+                stays = rounding.is_within_rounding(abs(x.near - edge.point) + abs(x.here - edge.point), 1.0)
                 # If it is known to have moved, this step is too small to tell anything.
                 settled = x.here if x.change is None else jnp.where(x.change == 0, x.here, jnp.nan)
                 x.near = jnp.where(stays, settled, x.near)

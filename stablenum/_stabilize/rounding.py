@@ -42,20 +42,19 @@ def exact_changes(node: Node, operands: list[Box]) -> Arrays | None:
     return bind_promoted(node, [changes.get(i, x) for i, x in enumerate(constants)])
 
 
-def is_within_rounding(x: jax.Array, size: jax.Array | float, settings: RunSettings) -> jax.Array:
-    """In a noisy run, nothing is."""
-    return x < jnp.where(settings.is_noisy, 0, _WITHIN_ROUNDING * jnp.finfo(x.dtype).eps) * abs(size)
+def is_within_rounding(x: jax.Array, size: jax.Array | float) -> jax.Array:
+    return x < _WITHIN_ROUNDING * jnp.finfo(x.dtype).eps * abs(size)
 
 
-def quiet_sum(operands: list[Box], result: Pair, settings: RunSettings) -> Pair:
+def cancelled(operands: list[Box], result: Pair) -> Pair:
     """Keeps a difference where it is if it cancels both here and nearby, as `x - x.mean()` does for equal `x`."""
     first = operands[0]
     if result.change is None:
-        cancels = is_within_rounding(abs(result.here) + abs(result.near), near(first), settings)
+        cancels = is_within_rounding(abs(result.here) + abs(result.near), near(first))
         return Pair(result.here, jnp.where(cancels, result.here, result.near))
     if not isinstance(first, Pair) or first.change is None:
         return result
-    cancels = is_within_rounding(abs(result.change), first.change, settings)
+    cancels = is_within_rounding(abs(result.change), first.change)
     return Pair(result.here, jnp.where(cancels, result.here, result.near), jnp.where(cancels, 0, result.change))
 
 
@@ -89,12 +88,17 @@ def with_noise(node: Node, operands: list[Box], result: Pair, settings: RunSetti
     if op.kind is not Kind.ELEMENTWISE:
         return out
     if op.underflows and len(moving) == len(operands) and node.name not in ("exp", "logistic", "erfc"):
-        is_lost = functools.reduce(operator.and_, [x.near != 0 for x in moving], (out == 0) & settings.is_noisy)
-        out = jnp.where(is_lost, jnp.finfo(out.dtype).tiny * (1 + settings.seed % 256).astype(out.dtype), out)
+        out = with_underflow(out, [x.near for x in moving], settings)
     if node.name == "mul" or (node.name in SUMS and len(moving) == 2 and result.change is None):
         return out  # The operations before these have errors enough, and compiling more takes time.
     key = result if result.change is not None else moving[-1]
     return _scaled(node, settings, out, key.near if key.change is None else key.change)
+
+
+def with_underflow(out: jax.Array, operands: Arrays, settings: RunSettings) -> jax.Array:
+    """In a noisy run, a product that has underflowed is a little too large instead."""
+    is_lost = functools.reduce(operator.and_, [x != 0 for x in operands], (out == 0) & settings.is_noisy)
+    return jnp.where(is_lost, jnp.finfo(out.dtype).tiny * (1 + settings.seed % 256).astype(out.dtype), out)
 
 
 def _scaled(node: Node, settings: RunSettings, x: jax.Array, key: jax.Array) -> jax.Array:

@@ -124,11 +124,13 @@ def sweep(runs: Runs, mode: Mode, flat: Arrays, taken: Arrays, before: Arrays) -
 
     def unknown(x: jax.Array, is_open: jax.Array) -> Found:
         no = jnp.zeros_like(is_open)
-        return Found(jnp.full_like(no, Status.UNKNOWN, jnp.int8), x, jnp.full_like(x.real, np.inf), is_open, no, no)
+        return Found(jnp.full_like(no, Status.UNKNOWN, jnp.int8), x, jnp.full_like(x.real, np.inf), is_open, no, no.astype(jnp.int8))
 
     window = _Window(list(map(blank, flat)), Counts(*[blank(np.int32(0))] * 4), blank(np.float32(0)))
     start = _State(jnp.int32(-1), jnp.zeros(2, jnp.int32), jnp.int32(0), window, list(map(unknown, flat, taken)))
-    return lax.while_loop(going, step, start).found
+    found = lax.while_loop(going, step, start).found
+    is_doubtful = [(x.status == Status.UNKNOWN) & (x.differed > 0) for x in found]
+    return [x._replace(status=jnp.where(flags, np.int8(Status.DOUBTFUL), x.status)) for x, flags in zip(found, is_doubtful, strict=True)]
 
 
 def _moved(counts: Counts) -> jax.Array:
@@ -141,6 +143,7 @@ def _read(runs: Runs, mode: Mode, flat: Arrays, before: Arrays, state: _State) -
     level, (terms, counts, distances) = state.level, state.window
     stands = (level < 0) & ~counts.need_limit[-1, :2].any()
     has_moved, is_complete = _moved(counts)[-1] >= state.probed
+    is_partial = (_moved(counts)[0] < jnp.minimum(state.probed, _moved(counts)[-1])).any()
     is_evidence = has_moved & (level >= TERMS - 1)
     # Seen from afar, every function that levels off has a corner.
     step = jnp.asarray(STEPS)[level]
@@ -151,7 +154,7 @@ def _read(runs: Runs, mode: Mode, flat: Arrays, before: Arrays, state: _State) -
 
     def compare(terms: jax.Array, before: jax.Array) -> limits.Limit:
         outside = ~mode.reflects & jnp.isnan(terms).all(0)
-        return limits.compare(limits.extrapolate(terms), outside, mode.flattens & (before != Status.DOUBTFUL))
+        return limits.compare(limits.extrapolate(terms, is_partial), outside, mode.flattens & (before != Status.DOUBTFUL))
 
     def read(old: Found, new: limits.Limit, flat: jax.Array, terms: jax.Array, largest: jax.Array) -> Found:
         is_flat = abs(new.value - flat) <= 2 * new.error
@@ -169,13 +172,13 @@ def _read(runs: Runs, mode: Mode, flat: Arrays, before: Arrays, state: _State) -
         is_first = (old.status == Status.UNKNOWN) | (is_complete & ~old.is_complete)
         is_better = agrees & (new.error < old.error) & (abs(new.value - old.limit) <= 4 * old.error)
         is_better &= has(old.status, Status.SETTLED | Status.JUMPS)
-        takes = old.is_open & jnp.where(is_first, agrees | (differs & old.differed), is_better)
+        takes = old.is_open & jnp.where(is_first, agrees | (differs & (old.differed == 2)), is_better)
         error, complete = jnp.where(takes, new.error, old.error), old.is_complete | (takes & is_complete)
         is_best = (error <= 100 * jnp.finfo(error.dtype).eps * abs(new.value)) | ~(new.error <= 8 * error)
         stays = old.is_open & stands
         # Once the error has been smaller, a large step only shows how the function goes on far away.
         is_unknown = (old.status == Status.UNKNOWN) & ~takes & is_evidence & is_complete
-        is_past = is_unknown & (step > 1) & (new.error > 4 * error)
+        is_past = is_unknown & (step > 1) & (new.error >= error)
         error = jnp.where(is_unknown, jnp.fmin(error, new.error), error)
         return Found(
             status=jnp.where(stays, np.int8(Status.SETTLED), jnp.where(takes, status, old.status)),
@@ -183,10 +186,11 @@ def _read(runs: Runs, mode: Mode, flat: Arrays, before: Arrays, state: _State) -
             error=error,
             is_open=old.is_open & ~stays & ~is_past & ~(complete & (is_best | (takes & differs))),
             is_complete=complete,
-            differed=differs,
+            differed=jnp.where(differs & old.is_open, np.int8(2), jnp.minimum(old.differed, 1)),
         )
 
     latest = list(map(compare, terms, before))
     known = [jnp.where(x.error <= _TOLERANCE * abs(x.value), abs(x.value), 0) for x in latest]
+    known = [jnp.fmax(size, abs(old.limit)) for size, old in zip(known, state.found, strict=True)]
     largest = runs.packing.largest([jnp.fmax(abs(x), size) for x, size in zip(flat, known, strict=True)])
     return list(map(read, state.found, latest, flat, terms, largest))
