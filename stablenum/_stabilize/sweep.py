@@ -149,7 +149,8 @@ def _read(runs: Runs, mode: Mode, flat: Arrays, before: Arrays, state: _State) -
     step = jnp.asarray(STEPS)[level]
     may_differ = is_evidence & (_moved(counts)[0, 0] >= state.probed[0]) & (step < 1)
     is_afar = (state.resolved > 3) | ((step > 1e-7) & (step * runs.largest_argument > 0.05))
-    jumps = ((distances[0] > 0) & (abs(distances[-1] - distances[0]) <= 0.1 * distances[0])).sum() > 2
+    gap = limits.extrapolate(distances)
+    jumps = ((gap.limit > 0.3 * distances[0]) & (gap.limit > 4 * gap.error)).sum() > 2
     is_reflected = mode.reflects & (counts.outside.sum() > 0)
 
     def compare(terms: jax.Array, before: jax.Array) -> limits.Limit:
@@ -181,7 +182,7 @@ def _read(runs: Runs, mode: Mode, flat: Arrays, before: Arrays, state: _State) -
         is_past = is_unknown & (step > 1) & (new.error >= error)
         error = jnp.where(is_unknown, jnp.fmin(error, new.error), error)
         return Found(
-            status=jnp.where(stays, np.int8(Status.SETTLED), jnp.where(takes, status, old.status)),
+            status=jnp.where(stays, np.int8(Status.SETTLED), jnp.where(takes & is_first, status, old.status)),
             limit=jnp.where(takes, jnp.where(is_flat, flat, new.value), old.limit),
             error=error,
             is_open=old.is_open & ~stays & ~is_past & ~(complete & (is_best | (takes & differs))),
