@@ -9,13 +9,14 @@ import pytest
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 import stablenum as sn
-from stablenum._guard.plan import measure
+from stablenum._guard.measure import check_outputs
 
 TX = optax.chain(
     sn.record_health("grads"),
     sn.skip_nonfinite(
         optax.MultiSteps(optax.chain(sn.safe_clip_by_global_norm(1.0), optax.adam(0.1)), 2), patience=1
     ),
+    sn.skip_spikes(optax.identity()),
     sn.zero_nonfinite(),
 )
 
@@ -34,7 +35,7 @@ def train(w, x):
 
 FUNCTIONS = {
     "optimizers and stabilize": train,
-    "guard's check": lambda w, x: measure((0, 1), [w, x]),
+    "guard's check": lambda w, x: check_outputs((0, 1), [w, x]),
     "checked, with both passes of the replay": sn.checked(jax.grad(loss), locate=True),
 }
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -91,6 +92,22 @@ class Arguments(NamedTuple):
         return tuple(map(_unwrapped, args)), {name: _unwrapped(x) for name, x in kwargs.items()}
 
 
+class FlatCall(NamedTuple):
+    """A call's arguments: the traced leaves, all the rest, and what the step may change in place.
+
+    Attributes:
+      refs: the `jax.Ref`s whose values stand in `arrays`, by position. Closed-over ones come last there.
+    """
+
+    layout: Layout
+    arrays: list[Any]
+    objects: nnx.Objects | None
+    refs: Mapping[int, jax.Ref] = types.MappingProxyType({})
+
+    def arguments(self) -> Arguments:
+        return self.layout.fill(self.arrays[: self.layout.treedef.num_leaves - len(self.layout.static)])
+
+
 def _unwrapped(x: Any) -> Any:
     return x.value if isinstance(x, Static) else x
 
@@ -161,8 +178,7 @@ class Results:
     def collect(self, out: Any, objects: nnx.Objects | None) -> list[Any] | None:
         """Returns the arrays of a call that has run, or None if it gave results of another structure."""
         if objects is not None:
-            variables = objects.variables()
-            out = objects.take_out(out), [variables.get(path) for path in self.changed]
+            out = objects.take_out(out), objects.values_at(self.changed, self.structure is None)
         leaves = jax.tree.leaves(out)
         if len(leaves) != self.layout.treedef.num_leaves:
             return None
