@@ -110,29 +110,40 @@ class Traced(dataflow.Forward[Fact]):
         """The sums whose cancellation can make an operand singular."""
 
         def may_cancel(node: Node) -> bool:
-            return node.name in SUMS and (node.name == "sub" or May.BE_NEGATIVE in self.join(self.facts[node]))
+            return node.name in SUMS and (
+                node.name == "sub" or May.BE_NEGATIVE in self.join(self.facts[node])
+            )
 
-        places = [dataflow.operands(node)[edge.operand] for node in self.formulas for edge in self.edges(node)]
+        places = [
+            dataflow.operands(node)[edge.operand] for node in self.formulas for edge in self.edges(node)
+        ]
         return set(filter(may_cancel, producers(places, lambda node: may_cancel(node) or _is_layer(node))))
 
     @functools.cached_property
     def slope_factors(self) -> set[Node]:
         """The last operations that make a slope that may be singular, and that no value needs."""
         slopes = [
-            dataflow.operands(node)[i] for node in self.facts for i in self.slopes(node) if self.may_be_singular(node, i)
+            dataflow.operands(node)[i]
+            for node in self.facts
+            for i in self.slopes(node)
+            if self.may_be_singular(node, i)
         ]
         outcome = self.structure.unflatten([dataflow.Place(self.body, atom) for atom in self.body.outvars])
         values = producers(outcome.values, lambda node: False)
         return producers(slopes, lambda node: node.name in SUMS or node in values) - values
 
     def _is_source(self, node: Node) -> bool:
-        return node.name in _FACTORIZATIONS or any(May.MOVE in self.facts[node][e.operand] for e in self.edges(node))
+        return node.name in _FACTORIZATIONS or any(
+            May.MOVE in self.facts[node][e.operand] for e in self.edges(node)
+        )
 
     def constant(self, value: Value, aval: Aval) -> Fact:
         if isinstance(value, jax.core.Tracer) or not _is_real(aval) or aval.shape:
             return _ANY_SIGN | {May.BE_GUARD}
         number = float(np.asarray(value))
-        sign = _POSITIVE if number >= jnp.finfo(aval.dtype).tiny else _NOT_NEGATIVE if number >= 0 else _ANY_SIGN
+        sign = (
+            _POSITIVE if number >= jnp.finfo(aval.dtype).tiny else _NOT_NEGATIVE if number >= 0 else _ANY_SIGN
+        )
         return sign | {May.BE_GUARD} if 0 < abs(number) <= GUARD else sign
 
     def join(self, facts: Sequence[Fact]) -> Fact:
@@ -180,7 +191,9 @@ def producers(places: list[dataflow.Place], is_last: Callable[[Node], bool]) -> 
 
 
 def is_inner_argument(node: Node, facts: list[Fact]) -> bool:
-    return node.name == "copy" and May.BE_TANGENT not in facts[0] and scopes.is_in(node, scopes.INNER_ARGUMENT)
+    return (
+        node.name == "copy" and May.BE_TANGENT not in facts[0] and scopes.is_in(node, scopes.INNER_ARGUMENT)
+    )
 
 
 def _is_layer(node: Node) -> bool:
@@ -198,7 +211,9 @@ def _is_real(aval: Aval) -> bool:
 def _sign(node: Node, signs: list[Fact]) -> Fact:
     """Each sign is a superset of those that say more."""
     name, eqn = node.name, node.eqn
-    if len(signs) == 1 and (node.op.kind is Kind.IDENTITY or name in ("broadcast_in_dim", "reshape", "squeeze")):
+    if len(signs) == 1 and (
+        node.op.kind is Kind.IDENTITY or name in ("broadcast_in_dim", "reshape", "squeeze")
+    ):
         return signs[0]
     if name in ("transpose", "stablenum_singular"):
         return signs[0]
@@ -214,6 +229,8 @@ def _sign(node: Node, signs: list[Fact]) -> Fact:
     if name in ("abs", "sqrt") or (name == "pow" and signs[0] != _ANY_SIGN):
         return signs[0] & _NOT_NEGATIVE
     squares = name == "square" or (name in ("mul", "dot_general") and eqn.invars[0] is eqn.invars[1])
-    if (squares and (name != "dot_general" or not eqn.outvars[0].aval.ndim)) or eqn.params.get("y", 1) % 2 == 0:
+    if (squares and (name != "dot_general" or not eqn.outvars[0].aval.ndim)) or eqn.params.get(
+        "y", 1
+    ) % 2 == 0:
         return _NOT_NEGATIVE
     return _NOT_NEGATIVE.union(*signs) if name in ("mul", "div") else _ANY_SIGN

@@ -19,10 +19,13 @@ from stablenum._stabilize.rules import floats
 from stablenum._tree import is_inexact
 
 
-
-def without_guard(node: Node, facts: list[Fact], operands: list[Box], settings: RunSettings) -> tuple[list[Box], jax.Array] | None:
+def without_guard(
+    node: Node, facts: list[Fact], operands: list[Box], settings: RunSettings
+) -> tuple[list[Box], jax.Array] | None:
     """If the node may be a guard, returns its operands with the epsilon 0 nearby, and where it was one."""
-    constants = [x for x, fact in zip(operands, facts, strict=True) if May.BE_GUARD in fact and not isinstance(x, Pair)]
+    constants = [
+        x for x, fact in zip(operands, facts, strict=True) if May.BE_GUARD in fact and not isinstance(x, Pair)
+    ]
     if node.name not in ("add", "max", "min", *COMPARISONS) or len(floats(constants)) != 1:
         return None
     (x,), (constant,) = [x for x in operands if isinstance(x, Pair)], constants

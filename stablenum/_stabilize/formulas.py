@@ -52,8 +52,12 @@ def _extremum(eqn: Equation, xs: Arrays, ts: list[Any]) -> tuple[Arrays, Arrays]
     """Has JAX's slopes. JAX finds a tie with `==`, which a nearby run would take for a guard."""
     (out,) = bind(eqn, xs)
     x, y = xs if eqn.primitive.name == "max" else xs[::-1]
-    shares = [(lax.gt(a, b).astype(out.dtype) + lax.ge(a, b).astype(out.dtype)) / 2 for a, b in ((x, y), (y, x))]
-    return [out], _total([lax.mul(t, share) for t, share in zip(ts, shares, strict=True) if t is not None], out)
+    shares = [
+        (lax.gt(a, b).astype(out.dtype) + lax.ge(a, b).astype(out.dtype)) / 2 for a, b in ((x, y), (y, x))
+    ]
+    return [out], _total(
+        [lax.mul(t, share) for t, share in zip(ts, shares, strict=True) if t is not None], out
+    )
 
 
 def _adjoint(x: jax.Array) -> jax.Array:

@@ -119,8 +119,12 @@ class _InnerPreparer(Preparer):
             return operands
         values = [complex(operands[i]) for i in scalars]
         cancels = node.name in ("add", "sub") and len(values) == 2 and abs(values[0]) == abs(values[1])
-        if cancels or any(edge.operand in scalars and operands[edge.operand] == edge.point for edge in node.edges):
+        if cancels or any(
+            edge.operand in scalars and operands[edge.operand] == edge.point for edge in node.edges
+        ):
             self._scalars.update(values if len(values) == len(operands) else ())
         if node.name in ("add", "sub"):  # Python's `sum` adds a 0, and both sides of `1 - x` must not move.
             scalars = scalars[1:]
-        return replaced(operands, {i: _argument(operands[i]) for i in scalars if complex(operands[i]) in self._scalars})
+        return replaced(
+            operands, {i: _argument(operands[i]) for i in scalars if complex(operands[i]) in self._scalars}
+        )

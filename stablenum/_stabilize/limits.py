@@ -50,7 +50,9 @@ def extrapolate(terms: jax.Array, rests_on_last: ArrayLike = False) -> Trend:
     lines = [terms[i] + difference / (RATIO - 1) for i, difference in enumerate((fine, middle, coarse))]
     curves = [lines[i] + (lines[i] - lines[i + 1]) / (RATIO**2 - 1) for i in (0, 1)]
     curve_error = jnp.minimum(2 * abs(curves[0] - lines[0]), abs(curves[0] - curves[1]) / 6)
-    is_quick = (abs(fine) <= 0.5 * abs(middle)) | (abs(fine) + abs(middle) <= 0.5 * (abs(middle) + abs(coarse)))
+    is_quick = (abs(fine) <= 0.5 * abs(middle)) | (
+        abs(fine) + abs(middle) <= 0.5 * (abs(middle) + abs(coarse))
+    )
     for applies, new_limit, new_error in (
         (is_steady, aitken, abs(aitken - terms[1] - rest(middle, before))),
         (is_quick, curves[0], curve_error),
@@ -70,32 +72,40 @@ class Limit(NamedTuple):
     Attributes:
       value: the mean of their limits.
       error: how far any of them may be from it.
+      distance: how far the terms still are from it, at the second smallest step.
       differs: whether each has a clear trend, and they have no common limit.
       diverges: whether all of them diverge.
     """
 
     value: jax.Array
     error: jax.Array
+    distance: jax.Array
     differs: jax.Array
     diverges: jax.Array
 
 
-def compare(trends: Trend, ignored: ArrayLike = False, opposites_cancel: ArrayLike = False) -> Limit:
-    """Takes a trend for each of the directions of `nearby.py`, along the first axis.
+def common_limit(
+    terms: jax.Array,
+    rests_on_last: ArrayLike = False,
+    ignored: ArrayLike = False,
+    opposites_cancel: ArrayLike = False,
+) -> Limit:
+    """Takes terms as `extrapolate` does, with the directions of `nearby.py` along their second axis.
 
     Args:
       ignored: the directions that lie outside the domain. One of two opposite directions must count.
       opposites_cancel: whether to take the mean of opposite directions first. For the slope of a norm at 0
         that is 0, and what remains is the limit of the rest.
     """
-    ignored = jnp.broadcast_to(ignored, trends.error.shape)
 
     def opposite(x: jax.Array) -> jax.Array:
         return jnp.stack([x[1], x[0], x[3], x[2]])
 
-    limits, errors, diverges = (jnp.where(ignored, opposite(x), x) for x in trends)
+    found = *extrapolate(terms, rests_on_last), terms[1]
+    limits, errors, diverges, second = (jnp.where(ignored, opposite(x), x) for x in found)
     limits = jnp.where(opposites_cancel, (limits + opposite(limits)) / 2, limits)
     value = limits.mean(0)
     spread = abs(limits - value).max(0)
-    is_clear = diverges | (errors <= 0.03 * spread)
-    return Limit(value, spread + errors.max(0), is_clear.all(0) & (spread > 0) | diverges.all(0), diverges.all(0))
+    differs = ((diverges | (errors <= 0.03 * spread)).all(0) & (spread > 0)) | diverges.all(0)
+    distance = jnp.where(opposites_cancel, 0, abs(second - value).max(0))
+    return Limit(value, spread + errors.max(0), distance, differs, diverges.all(0))

@@ -35,7 +35,9 @@ class Packing:
         """Joins `arrays`, which may have other dtypes and may need broadcasting."""
         full = [spread_like(x, like) for x, like in zip(arrays, self._like, strict=True)]
         return [
-            jnp.stack([full[i] for i in group]) if is_stacked else jnp.concatenate([full[i].ravel() for i in group])
+            jnp.stack([full[i] for i in group])
+            if is_stacked
+            else jnp.concatenate([full[i].ravel() for i in group])
             for is_stacked, group in self._groups
         ]
 

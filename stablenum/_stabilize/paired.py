@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,45 +23,22 @@ from stablenum._mesh import largest, manual_axes, on_any_shard, vary, varying_ax
 from stablenum._primitives import COMPARISONS, Kind
 from stablenum._stabilize import branches, effects, nearby, products, rounding, scopes
 from stablenum._stabilize.analysis import May, Traced
-from stablenum._stabilize.pairs import Box, Pair, RunSettings, here, near
+from stablenum._stabilize.pairs import Box, Counts, Pair, RunSettings, here, near
 from stablenum._stabilize.precision import bind_promoted, promoted
 from stablenum._stabilize.rerun import Rerun
 from stablenum._stabilize.rules import floats
 from stablenum._tree import is_inexact
 
-_SPARE_TRIPS = 1000  # A loop that ends only at the point is cut off this long after four times its trips there.
-
-
-class Counts(NamedTuple):
-    """How many elements a run has met of each kind.
-
-    Attributes:
-      moved: operands and slopes that are singular at the point, and different nearby.
-      needed: singular slopes that are different nearby, and that a tangent meets there.
-      ties: zeros that have moved, and that are tested or meet an epsilon.
-      outside: operands that have left their domain.
-    """
-
-    moved: Any = 0
-    needed: Any = 0
-    ties: Any = 0
-    outside: Any = 0
-
-    @property
-    def need_limit(self) -> jax.Array:
-        """Whether the zero slopes may be wrong. Behind a tie, a limit can come about with no singular slope."""
-        return (self.needed > 0) | ((self.moved > 0) & (self.ties > 0))
-
-
-def no_counts() -> Counts:
-    return jax.tree.map(jnp.int32, Counts())
+_SPARE_TRIPS = (
+    1000  # A loop that ends only at the point is cut off this long after four times its trips there.
+)
 
 
 class PairedRerun(Rerun):
     """Runs it at the point and nearby. Its state is the `Counts`, and the settings that enter a `shard_map`."""
 
     def __init__(self, traced: Traced, settings: RunSettings) -> None:
-        super().__init__(traced, (no_counts(), None))
+        super().__init__(traced, (Counts.none(), None))
         self._settings = settings
 
     @property
@@ -121,7 +98,10 @@ class PairedRerun(Rerun):
         outs = self._apply(node, list(map(near, boxes)), flat_near)
         is_delicate = flat_near or not self._traced.is_gradient
         if node.name in ("mul", "div") and is_delicate and self._settings.is_noisy is not False:
-            kept = [jnp.where(flat_near[i], 0, near(x)) if i in flat_near else near(x) for i, x in enumerate(boxes)]
+            kept = [
+                jnp.where(flat_near[i], 0, near(x)) if i in flat_near else near(x)
+                for i, x in enumerate(boxes)
+            ]
             outs = [rounding.with_underflow(outs[0], kept, self._settings)]
         return list(map(Pair, at_point, outs))
 
@@ -131,22 +111,34 @@ class PairedRerun(Rerun):
         exact = bind_promoted(node, list(map(here, boxes)))
         at_point, changes = self._rounded(node, exact), rounding.exact_changes(node, boxes)
         guards = None
-        if is_formula and (guard := branches.without_guard(node, self._traced.facts[node], boxes, self._settings)):
+        if is_formula and (
+            guard := branches.without_guard(node, self._traced.facts[node], boxes, self._settings)
+        ):
             boxes, guards = guard
             self._count(ties=guards)
         outs = bind_promoted(node, list(map(near, boxes)))
         if branches.is_decision(node):
             if is_formula and node.name in COMPARISONS and floats([here(boxes[0])]):
                 self._count(ties=_is_moved_zero(boxes[0]) | _is_moved_zero(boxes[-1]))
-            return [branches.decide(node, self._traced.facts[node], boxes, Pair(at_point[0], outs[0]), self._settings)]
+            return [
+                branches.decide(
+                    node, self._traced.facts[node], boxes, Pair(at_point[0], outs[0]), self._settings
+                )
+            ]
         if changes:
-            results = [Pair(x, jnp.where(jnp.isfinite(x), x + change, x), change) for x, change in zip(at_point, changes, strict=True)]
+            results = [
+                Pair(x, jnp.where(jnp.isfinite(x), x + change, x), change)
+                for x, change in zip(at_point, changes, strict=True)
+            ]
             if guards is not None:
                 results[0].near = jnp.where(guards, outs[0], results[0].near)
         else:
             results = list(map(with_rounding_error, at_point, exact, outs))
         is_float = [is_inexact(var.aval) and not effects.is_ref_type(var.aval) for var in node.eqn.outvars]
-        return [self._in_formula(node, boxes, x) if is_formula and ok else x for x, ok in zip(results, is_float, strict=True)]
+        return [
+            self._in_formula(node, boxes, x) if is_formula and ok else x
+            for x, ok in zip(results, is_float, strict=True)
+        ]
 
     def _in_formula(self, node: Node, operands: list[Box], result: Pair) -> Pair:
         if self._settings.is_noisy is not False:
@@ -183,7 +175,10 @@ class PairedRerun(Rerun):
 
     def equation(self, node: Node, boxes: list[Box]) -> list[Box]:
         # All that comes out of a loop is a pair, and much of that is a constant.
-        boxes = [x if May.MOVE in fact else here(x) for x, fact in zip(boxes, self._traced.facts[node], strict=True)]
+        boxes = [
+            x if May.MOVE in fact else here(x)
+            for x, fact in zip(boxes, self._traced.facts[node], strict=True)
+        ]
         return super().equation(node, boxes)
 
     def seal(self, box: Box) -> Box:
@@ -201,7 +196,7 @@ class PairedRerun(Rerun):
     def shard_map(self, node: Node, boxes: list[Box]) -> list[Box]:
         """The settings enter with the state, since a `shard_map` cannot close over them."""
         (before, _), settings = self.state, self._settings
-        self.state = no_counts(), settings
+        self.state = Counts.none(), settings
         outs = super().shard_map(node, boxes)
         self._settings, self.state = settings, (jax.tree.map(jnp.add, before, self.state[0]), None)
         return outs
@@ -219,7 +214,11 @@ class PairedRerun(Rerun):
             turn, before, self.state = carry
             outs = Evaluator.cond(self, node, [jnp.where(turn == 0, index.here, index.near), *operands])
             pairs = zip(outs, before, strict=True)
-            return turn + 1, [Pair(_where(turn == 0, x.here, old.here), x.near) for x, old in pairs], self.state
+            return (
+                turn + 1,
+                [Pair(_where(turn == 0, x.here, old.here), x.near) for x, old in pairs],
+                self.state,
+            )
 
         switches = index.here != index.near
         self._count(needed=switches)
@@ -243,7 +242,9 @@ class PairedRerun(Rerun):
             values, state, trips, trips_here = carry
             flags = going(carry)
             outs, state = self._iterate(body, node.operands_of(body, [*consts, *values]), state, trips)
-            outs = [jax.tree.map(select_lanes, flags, new, old) for new, old in zip(outs, values, strict=True)]
+            outs = [
+                jax.tree.map(select_lanes, flags, new, old) for new, old in zip(outs, values, strict=True)
+            ]
             return outs, state, trips + 1, trips_here + flags.here.any()
 
         def either(carry: Any) -> jax.Array:
@@ -251,7 +252,9 @@ class PairedRerun(Rerun):
             return (flags.here | flags.near).any()
 
         zero = vary(jnp.int32(0))
-        values, self.state, _, _ = lax.while_loop(either, step, (*self._leave(boxes[len(consts) :]), zero, zero))
+        values, self.state, _, _ = lax.while_loop(
+            either, step, (*self._leave(boxes[len(consts) :]), zero, zero)
+        )
         return values
 
 
@@ -271,4 +274,6 @@ def with_rounding_error(at_point: jax.Array, exact: jax.Array, nearby: jax.Array
     """In half precision, the nearby value takes on the error of that at the point, so that it tends to it."""
     if at_point is exact:
         return Pair(at_point, nearby)
-    return Pair(at_point, jnp.where(abs(at_point - exact) <= abs(nearby), (nearby - exact) + at_point, nearby))
+    return Pair(
+        at_point, jnp.where(abs(at_point - exact) <= abs(nearby), (nearby - exact) + at_point, nearby)
+    )

@@ -6,6 +6,7 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 
 @jax.tree_util.register_dataclass
@@ -24,6 +25,7 @@ class Pair:
 
 
 Box = jax.Array | Pair
+Flag = jax.Array | bool
 
 
 def here(box: Box) -> jax.Array:
@@ -41,12 +43,14 @@ class Mode(NamedTuple):
       reflects: whether an operand that leaves its domain is reflected back into it, or gives NaN.
       keeps_guards: whether an epsilon such as that of `maximum(norm, 1e-12)` counts.
       flattens: whether an operation that has no derivative at the point keeps its slope from there nearby.
+      flattens_roots: whether every infinite slope that meets a tangent at the point counts as such an
+        operation. Forward mode has no cotangent to tell them by.
     """
 
-    reflects: jax.Array
-    keeps_guards: jax.Array
-    flattens: jax.Array
-    flattens_roots: jax.Array | bool = False
+    reflects: Flag
+    keeps_guards: Flag = False
+    flattens: Flag = False
+    flattens_roots: Flag = False
 
 
 class RunSettings(NamedTuple):
@@ -54,13 +58,38 @@ class RunSettings(NamedTuple):
 
     Attributes:
       step, direction: where the nearby arguments are, as in `nearby.py`.
-      is_noisy: whether each result gets a rounding error of its own.
+      is_noisy, seed: whether results get rounding errors of their own, and which. False compiles none.
       reach: the largest change that counts as a small move and not as a jump.
     """
 
     step: jax.Array
     direction: jax.Array
-    is_noisy: jax.Array
+    is_noisy: Flag
     seed: jax.Array
     reach: jax.Array
     mode: Mode
+
+
+class Counts(NamedTuple):
+    """How many elements a run has met of each kind.
+
+    Attributes:
+      moved: operands and slopes that are singular at the point, and different nearby.
+      needed: singular slopes that are different nearby, and that a tangent meets there.
+      ties: zeros that have moved, and that are tested or meet an epsilon.
+      outside: operands that have left their domain.
+    """
+
+    moved: jax.Array
+    needed: jax.Array
+    ties: jax.Array
+    outside: jax.Array
+
+    @staticmethod
+    def none() -> Counts:
+        return Counts(*[jnp.int32(0)] * 4)
+
+    @property
+    def need_limit(self) -> jax.Array:
+        """Whether the zero slopes may be wrong. Behind a tie, a limit can come about with no singular slope."""
+        return (self.needed > 0) | ((self.moved > 0) & (self.ties > 0))

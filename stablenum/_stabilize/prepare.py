@@ -86,7 +86,9 @@ class Preparer(Evaluator):
         for name, operands in self._clamps(x):
             if edge.is_end and edge.side in _SIDES[name]:
                 tied = operands[1:2] if name == "clamp" else operands
-                ties = functools.reduce(operator.and_, [lax.stop_gradient(y) == edge.point for y in (x, *tied)])
+                ties = functools.reduce(
+                    operator.and_, [lax.stop_gradient(y) == edge.point for y in (x, *tied)]
+                )
                 x = jnp.where(ties, edge.point + sum(jnp.asarray(y) - edge.point for y in tied), x)
         return x
 
@@ -119,7 +121,11 @@ def _straight_through(node: Node, operands: Arrays, out: jax.Array) -> jax.Array
     (body,) = node.bodies
     reached = {id(place.atom) for place in dataflow.backward([dataflow.Place(body, body.outvars[0])], before)}
     for var, x in zip(body.invars, node.operands_of(body, operands), strict=True):
-        if id(var) not in reached and floats([x]) and (var.aval.shape, var.aval.dtype) == (out.shape, out.dtype):
+        if (
+            id(var) not in reached
+            and floats([x])
+            and (var.aval.shape, var.aval.dtype) == (out.shape, out.dtype)
+        ):
             return out + scopes.without_tangent(jnp.nan_to_num(x - lax.stop_gradient(x)))
     return out
 

@@ -28,7 +28,9 @@ def singular(node: Node, position: int, slope: jax.Array) -> jax.Array:
     if node.name == "triangular_solve":
         has_pivots = not node.eqn.params["unit_diagonal"]
         return spread_like(jnp.eye(slope.shape[-1], dtype=bool) & has_pivots, slope) & (slope == 0)
-    return _is_zero(slope) | jnp.isnan(widen(slope)) if (node.name, position) == ("div", 1) else _is_bad(slope)
+    return (
+        _is_zero(slope) | jnp.isnan(widen(slope)) if (node.name, position) == ("div", 1) else _is_bad(slope)
+    )
 
 
 def multiply(
@@ -46,7 +48,10 @@ def multiply(
     if node.op.kind is Kind.PRODUCT:
         flattened = replaced(operands, {i: _without(operands[i], flags) for i, flags in flat.items()})
         return _contraction(node, flattened, slopes)
-    (out,), reasons = bind_promoted(node, operands), [*(_is_zero(operands[i]) for i in absorbing), *flat.values()]
+    (out,), reasons = (
+        bind_promoted(node, operands),
+        [*(_is_zero(operands[i]) for i in absorbing), *flat.values()],
+    )
     return _without(out, functools.reduce(jnp.logical_or, reasons)) if reasons else out
 
 
@@ -73,7 +78,9 @@ def _contraction(node: Node, operands: Arrays, slopes: Sequence[int]) -> jax.Arr
 
     bad = {i: _is_bad(operands[i]) for i in slopes}
     if node.name == "dot_general":
-        return compute({i: _without(operands[i], bad[i] & _meets_only_zeros(node, operands, i)) for i in slopes})
+        return compute(
+            {i: _without(operands[i], bad[i] & _meets_only_zeros(node, operands, i)) for i in slopes}
+        )
     out = compute({i: _without(operands[i], bad[i]) for i in slopes})
     for i in slopes:  # The same product of flags counts the bad terms that were left out.
         flags = {i: bad[i], 1 - i: ~_is_zero(operands[1 - i])}

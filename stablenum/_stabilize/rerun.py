@@ -61,7 +61,9 @@ class Rerun(Evaluator):
         if node.name in ("add", "sub", "select_n") and any(tangents) and _is_in_forward_rule(node):
             # A rule is linear, so a term with no tangent is a slope times a zero that JAX has filled in.
             pairs = zip(operands, tangents, strict=True)
-            operands = [x if keeps or not floats([x]) else jnp.where(jnp.isnan(x), 0, x) for x, keeps in pairs]
+            operands = [
+                x if keeps or not floats([x]) else jnp.where(jnp.isnan(x), 0, x) for x, keeps in pairs
+            ]
         return bind_promoted(node, operands)
 
     def _rounded(self, node: Node, outs: Arrays) -> Arrays:
@@ -69,11 +71,12 @@ class Rerun(Evaluator):
         # A tangent is rounded for its overflow alone, and bfloat16 has the range of float32.
         skipped = jnp.bfloat16 if any(self._tangents(node)) else None
         avals = [var.aval for var in node.eqn.outvars]
-        return [rounded(x, a) if is_half(a) and a.dtype != skipped else x for x, a in zip(outs, avals, strict=True)]
+        return [
+            rounded(x, a) if is_half(a) and a.dtype != skipped else x
+            for x, a in zip(outs, avals, strict=True)
+        ]
 
 
 def _is_in_forward_rule(node: Node) -> bool:
     names = [name for level in node.lineage() for name, _ in _compat.name_stack(level.eqn)]
     return scopes.OWN_RULE in names and "transpose" not in names
-
-

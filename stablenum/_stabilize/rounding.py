@@ -33,7 +33,10 @@ def exact_changes(node: Node, operands: list[Box]) -> Arrays | None:
     changes = {i: x.change for i, x in enumerate(operands) if isinstance(x, Pair) and x.change is not None}
     if len(changes) < sum(isinstance(x, Pair) for x in operands):
         return None
-    scales = (node.name in ("mul", "dot_general") and len(changes) == 1) or (node.name, *changes) == ("div", 0)
+    scales = (node.name in ("mul", "dot_general") and len(changes) == 1) or (node.name, *changes) == (
+        "div",
+        0,
+    )
     copies = node.op.kind in (Kind.MOVE, Kind.IDENTITY) and node.eqn.params.get("fill_value") is None
     adds = copies or node.name in (*SUMS, "neg", "reduce_sum", "convert_element_type")
     if not (scales or adds) or not all(is_inexact(var.aval) for var in node.eqn.outvars):
@@ -55,7 +58,9 @@ def cancelled(operands: list[Box], result: Pair) -> Pair:
     if not isinstance(first, Pair) or first.change is None:
         return result
     cancels = is_within_rounding(abs(result.change), first.change)
-    return Pair(result.here, jnp.where(cancels, result.here, result.near), jnp.where(cancels, 0, result.change))
+    return Pair(
+        result.here, jnp.where(cancels, result.here, result.near), jnp.where(cancels, 0, result.change)
+    )
 
 
 def saturated(node: Node, operands: list[Box], result: Pair) -> Pair:
@@ -106,7 +111,9 @@ def _scaled(node: Node, settings: RunSettings, x: jax.Array, key: jax.Array) -> 
     factor = (settings.seed ^ np.uint32(zlib.crc32(node.name.encode()))) | 1
     bits = _bits(key.real) * factor
     random = jnp.where(key == 0, 0, bits.astype(jnp.int32).astype(jnp.float32))
-    return x * (1 + (random * (np.float32(2**-30) * settings.is_noisy)).astype(x.dtype) * jnp.finfo(x.dtype).eps)
+    return x * (
+        1 + (random * (np.float32(2**-30) * settings.is_noisy)).astype(x.dtype) * jnp.finfo(x.dtype).eps
+    )
 
 
 def _bits(x: jax.Array) -> jax.Array:

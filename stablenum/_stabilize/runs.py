@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from stablenum._finite import widen
 from stablenum._mesh import largest, manual_axes, sum_over_shards
 from stablenum._stabilize import nearby
 from stablenum._stabilize.analysis import Traced
 from stablenum._stabilize.packing import Packing
-from stablenum._stabilize.paired import Counts, PairedRerun
-from stablenum._stabilize.pairs import Box, Pair, RunSettings, here, near
+from stablenum._stabilize.paired import PairedRerun
+from stablenum._stabilize.pairs import Box, Counts, Pair, RunSettings, here, near
 from stablenum._stabilize.program import Program
 from stablenum._stabilize.rules import Arrays, placed
 
@@ -45,7 +46,9 @@ class Runs:
 
     @property
     def largest_argument(self) -> jax.Array:
-        sizes = [jnp.where(jnp.isfinite(x), abs(x), 0).max(initial=0).astype(jnp.float32) for x in self._point]
+        sizes = [
+            jnp.where(jnp.isfinite(x), abs(x), 0).max(initial=0).astype(jnp.float32) for x in self._point
+        ]
         return largest(functools.reduce(jnp.maximum, sizes, jnp.float32(0)), manual_axes())
 
     def needed(self, taken: Arrays) -> Arrays | None:
@@ -64,7 +67,8 @@ class Runs:
         ]
         if needed is not None:
             changes = [jnp.where(flags, x, 0) for flags, x in zip(needed, changes, strict=True)]
-        pairs = zip((self._args[i] for i in self._moving), self._arguments.unpack(jax.lax.optimization_barrier(changes)), strict=True)
+        changes = lax.optimization_barrier(changes)  # Or XLA compiles them again into each of their readers.
+        pairs = zip((self._args[i] for i in self._moving), self._arguments.unpack(changes), strict=True)
         args = placed(self._args, self._moving, (Pair(x, x + change, change) for x, change in pairs))
         rerun = PairedRerun(self._traced, settings)
         results, sound, values = rerun.outcome(args)

@@ -11,8 +11,9 @@ from jax import lax
 
 from stablenum._finite import widen
 from stablenum._mesh import on_any_shard
-from stablenum._stabilize import sweep
+from stablenum._stabilize import findings, sweep
 from stablenum._stabilize.analysis import Traced
+from stablenum._stabilize.findings import Status, has
 from stablenum._stabilize.packing import Packing
 from stablenum._stabilize.pairs import Mode
 from stablenum._stabilize.precision import promoted
@@ -20,23 +21,22 @@ from stablenum._stabilize.program import Program
 from stablenum._stabilize.rerun import Rerun
 from stablenum._stabilize.rules import Arrays
 from stablenum._stabilize.runs import Runs
-from stablenum._stabilize.sweep import Status, has
 
 _NO_DERIVATIVE = Status.DIFFERS | Status.DIVERGES
 # The elements that each attempt takes, and its mode. An attempt that has no elements is skipped.
 _ATTEMPTS = (
     # All directions. If they agree, it does no harm that some have left the domain.
-    (Status.UNKNOWN, Mode(reflects=True, keeps_guards=False, flattens=False)),
+    (Status.UNKNOWN, Mode(reflects=True)),
     # Only those that stay inside the domain.
-    (Status.DOUBTFUL, Mode(reflects=False, keeps_guards=False, flattens=False)),
+    (Status.DOUBTFUL, Mode(reflects=False)),
     # Fewer arguments move now, and the value may jump no more. Or it was an epsilon that made it jump.
-    (Status.JUMPS, Mode(reflects=True, keeps_guards=False, flattens=False)),
-    (Status.JUMPS, Mode(reflects=True, keeps_guards=True, flattens=False)),
+    (Status.JUMPS, Mode(reflects=True)),
+    (Status.JUMPS, Mode(reflects=True, keeps_guards=True)),
     # There is no derivative. The operations that have none get zero slopes, and the others their limits.
-    (_NO_DERIVATIVE | Status.DOUBTFUL, Mode(reflects=True, keeps_guards=False, flattens=True)),
+    (_NO_DERIVATIVE | Status.DOUBTFUL, Mode(reflects=True, flattens=True)),
     # An epsilon is part of the function after all, as in `log(p + 1e-10)`.
-    (_NO_DERIVATIVE | Status.DOUBTFUL, Mode(reflects=True, keeps_guards=True, flattens=True)),
-    (_NO_DERIVATIVE, Mode(reflects=True, keeps_guards=False, flattens=True, flattens_roots=True)),
+    (_NO_DERIVATIVE | Status.DOUBTFUL, Mode(reflects=True, flattens=True, keeps_guards=True)),
+    (_NO_DERIVATIVE, Mode(reflects=True, flattens=True, flattens_roots=True)),
 )
 _TAKES = np.int8([takes for takes, _ in _ATTEMPTS])
 _MODES = np.array([mode for _, mode in _ATTEMPTS])
@@ -82,19 +82,27 @@ def _with_limits(runs: Runs, plain: Arrays) -> Arrays:
     return runs.packing.unpack(lax.cond(moves, search, lambda: first.flat))
 
 
-def _attempt(runs: Runs, flat: Arrays, state: tuple[jax.Array, Arrays, Arrays]) -> tuple[jax.Array, Arrays, Arrays]:
+def _attempt(
+    runs: Runs, flat: Arrays, state: tuple[jax.Array, Arrays, Arrays]
+) -> tuple[jax.Array, Arrays, Arrays]:
     number, statuses, results = state
     mode = Mode(*jnp.asarray(_MODES)[number])
     taken = [has(status, jnp.asarray(_TAKES)[number]) for status in statuses]
-    found = sweep.sweep(runs, mode, flat, taken, statuses)
-    # That there is no derivative is for the attempts to find that leave the function as it is.
+    cancel = [(status != Status.DOUBTFUL) & mode.flattens for status in statuses]
+    found = sweep.sweep(runs, mode, flat, taken, cancel)
+    # Only an attempt that leaves the function as it is can show that there is no derivative.
     counted = jnp.where(mode.flattens, np.int8(Status.SETTLED), np.int8(~Status.UNKNOWN))
-    statuses = [jnp.where(has(new.status, counted), new.status, old) for new, old in zip(found, statuses, strict=True)]
-    results = [jnp.where(new.status == Status.SETTLED, new.limit, x) for new, x in zip(found, results, strict=True)]
+    latest = zip(map(findings.conclude, found), statuses, strict=True)
+    statuses = [jnp.where(has(new, counted), new, old) for new, old in latest]
+    results = [
+        jnp.where(new.status == Status.SETTLED, new.limit, x) for new, x in zip(found, results, strict=True)
+    ]
     return _next_attempt(number, statuses), statuses, results
 
 
 def _next_attempt(number: jax.Array | int, statuses: Arrays) -> jax.Array:
     present = [(status[..., None] & _TAKES).max(tuple(range(status.ndim)), initial=0) for status in statuses]
-    is_needed = on_any_shard(functools.reduce(jnp.maximum, present) > 0) & (np.arange(len(_ATTEMPTS)) > number)
+    is_needed = on_any_shard(functools.reduce(jnp.maximum, present) > 0) & (
+        np.arange(len(_ATTEMPTS)) > number
+    )
     return jnp.where(is_needed.any(), is_needed.argmax(), len(_ATTEMPTS)).astype(jnp.int32)

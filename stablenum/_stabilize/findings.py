@@ -1,0 +1,159 @@
+"""Decides for each element, one step after another, whether it has a limit, has none, or cannot tell yet."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from stablenum._stabilize.limits import Limit
+
+# The largest error bound of a limit. The errors themselves are several times smaller: the Hessian of
+# Rodrigues' formula in float32 needs this bound, and is right to 1e-3.
+_TOLERANCE = 1e-2
+# An element that is 0 but for rounding has no digits, so it may also err by this much of its array's largest.
+_FLOOR = 2e-3
+# An operand that begins to move upsets the trend for three steps. More mean that the function has changed.
+_MOST_MISSES = 5
+
+
+class Status(enum.IntFlag):
+    """What is known of an element of the derivative."""
+
+    SETTLED = 1
+    UNKNOWN = 2
+    JUMPS = 4  # It has a limit, but the function's value jumps, perhaps because of another element.
+    DIFFERS = 8  # Its limit depends on the direction.
+    DIVERGES = 16
+    DOUBTFUL = 32  # It seems to have no limit, and the evidence is weak.
+
+
+def has(status: jax.Array, flags: ArrayLike) -> jax.Array:
+    return status & jnp.int8(flags) != 0
+
+
+class Evidence(NamedTuple):
+    """What the latest steps are good for. It is the same for all elements.
+
+    Attributes:
+      counts: whether they move the singular operands that the first probe moves.
+      is_complete: whether they move those of the second probe too. Until then a finding is provisional.
+      may_differ: whether they can show that there is no limit.
+      is_far: whether they are too far from the point to be sure of that.
+      is_large: whether they are larger than the arguments.
+      is_reflected: whether an operand has been reflected into its domain.
+      jumps: whether the function's values lead elsewhere than to those at the point.
+    """
+
+    counts: jax.Array
+    is_complete: jax.Array
+    may_differ: jax.Array
+    is_far: jax.Array
+    is_large: jax.Array
+    is_reflected: jax.Array
+    jumps: jax.Array
+
+
+class Findings(NamedTuple):
+    """The best that is known of each element of one pack.
+
+    Attributes:
+      error: that of `limit`, or else the least that a step has had.
+      is_open: whether a larger step may still tell more.
+      is_complete: whether the finding is no longer provisional.
+      differed, ever_differed: whether the step before showed no common limit, and whether any did.
+      misses: for how many steps in a row there has been no limit after a provisional finding.
+    """
+
+    status: jax.Array
+    limit: jax.Array
+    error: jax.Array
+    is_open: jax.Array
+    is_complete: jax.Array
+    differed: jax.Array
+    ever_differed: jax.Array
+    misses: jax.Array
+
+
+def start(flat: jax.Array, is_open: jax.Array) -> Findings:
+    no, zero = jnp.zeros_like(is_open), jnp.zeros_like(is_open, jnp.int8)
+    return Findings(
+        zero + np.int8(Status.UNKNOWN), flat, jnp.full_like(flat.real, np.inf), is_open, no, no, no, zero
+    )
+
+
+def settle(old: Findings, flag: jax.Array) -> Findings:
+    """If `flag` holds, the zero slopes are exact."""
+    status = jnp.where(flag & old.is_open, np.int8(Status.SETTLED), old.status)
+    return old._replace(status=status, is_open=old.is_open & ~flag)
+
+
+def size(old: Findings, new: Limit, flat: jax.Array) -> jax.Array:
+    """Returns the magnitude that an element is known to have. Terms that lead to 0 give their own."""
+    sizes = jnp.where(new.error <= _TOLERANCE * abs(new.value), abs(new.value), 0), _approach(new, flat)
+    return jnp.fmax(jnp.fmax(*sizes), jnp.fmax(abs(old.limit), abs(flat)))
+
+
+def _approach(new: Limit, flat: jax.Array) -> jax.Array:
+    """Returns how far the terms are from the zero slope if they clearly lead to it, and else 0."""
+    return jnp.where(_is_flat(new, flat) & (new.error <= 0.05 * new.distance), new.distance, 0)
+
+
+def _is_flat(new: Limit, flat: jax.Array) -> jax.Array:
+    return abs(new.value - flat) <= 2 * new.error
+
+
+def update(old: Findings, new: Limit, flat: jax.Array, largest: jax.Array, evidence: Evidence) -> Findings:
+    """Takes in a step. `flat` is the derivative with zero slopes, and `largest` the array's largest `size`."""
+    is_flat = _is_flat(new, flat)
+    is_accurate = (new.error <= jnp.maximum(_TOLERANCE * abs(new.value), _FLOOR * largest)) | (
+        _approach(new, flat) > 0
+    )
+    agrees = evidence.counts & is_accurate & jnp.isfinite(new.error) & ~new.diverges
+    differs = evidence.may_differ & new.differs & ~agrees & old.is_open
+    cases = {
+        Status.SETTLED: agrees & (is_flat | ~evidence.jumps),
+        Status.JUMPS: agrees,
+        Status.DOUBTFUL: evidence.is_far | (evidence.is_reflected & ~new.diverges),
+        Status.DIVERGES: new.diverges,
+    }
+    status = jnp.select(list(cases.values()), list(map(np.int8, cases)), np.int8(Status.DIFFERS))
+
+    is_unknown = old.status == Status.UNKNOWN
+    # To rule out chance, it takes two steps in a row to show that there is no limit.
+    is_first = old.is_open & (is_unknown | (evidence.is_complete & ~old.is_complete))
+    is_first &= agrees | (differs & old.differed)
+    is_better = old.is_open & has(old.status, Status.SETTLED | Status.JUMPS) & agrees
+    is_better &= (new.error < old.error) & (abs(new.value - old.limit) <= 4 * old.error)
+    takes, is_missed = is_first | is_better, is_unknown & ~is_first & evidence.counts & evidence.is_complete
+    error = jnp.where(takes, new.error, jnp.where(is_missed, jnp.fmin(old.error, new.error), old.error))
+    is_complete = old.is_complete | (takes & evidence.is_complete)
+    misses = jnp.where(is_unknown | agrees, 0, old.misses + 1)
+
+    # Rounding makes the error fall as the steps grow, until the function's curvature makes it rise.
+    is_best = (
+        differs | (error <= 100 * jnp.finfo(error.dtype).eps * abs(new.value)) | ~(new.error <= 8 * error)
+    )
+    # After that rise, a step can only show how the function goes on far away.
+    is_past = (is_missed & evidence.is_large & (new.error >= old.error)) | (misses > _MOST_MISSES)
+    return Findings(
+        status=jnp.where(is_first, status, old.status),
+        limit=jnp.where(takes, jnp.where(is_flat, flat, new.value), old.limit),
+        error=error,
+        is_open=old.is_open & ~(is_complete & is_best) & ~is_past,
+        is_complete=is_complete,
+        differed=differs,
+        ever_differed=old.ever_differed | differs,
+        misses=misses,
+    )
+
+
+def conclude(found: Findings) -> jax.Array:
+    """Returns the statuses."""
+    return jnp.where(
+        (found.status == Status.UNKNOWN) & found.ever_differed, np.int8(Status.DOUBTFUL), found.status
+    )
