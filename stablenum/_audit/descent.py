@@ -13,23 +13,24 @@ import numpy as np
 from stablenum._audit import distance
 from stablenum._audit.changes import Values
 from stablenum._audit.leaves import Leaf, Leaves, layer_name, real
+from stablenum._audit.runs import Runs
 from stablenum._audit.survey import Hazard, Survey
-from stablenum._audit.trials import Trials
 from stablenum._guard import foreign_errors
 from stablenum._replay.clock import Clock
 from stablenum._report.render import number
 
 _MOST_DATA, _MOST_LAYERS = 3, 2  # That are moved for one group of hazards.
+# Newton's method reaches an exact fit in a few steps. These limits end the searches that lead nowhere.
 _MOST_STEPS, _MOST_DOUBLINGS, _MOST_HALVINGS = 24, 10, 4
 _NEAR = 1e-5  # Of the first distance. From there on, rounding decides.
-_JITTERS = 8
+_JITTERS = 8  # Runs with the last bits changed, see `_jittered`.
 
 
 class Point(NamedTuple):
     values: Values
     distance: float
     hits: float
-    slopes: dict[int, Any]
+    gradients: dict[int, Any]
 
 
 def movable(hazard: Hazard, leaves: Leaves, survey: Survey) -> list[Leaf]:
@@ -53,26 +54,26 @@ class Descent:
     """Newton's method with a line search. One executable serves every group of hazards."""
 
     def __init__(
-        self, trials: Trials, leaves: Leaves, survey: Survey, groups: Sequence[Sequence[Hazard]]
+        self, runs: Runs, leaves: Leaves, survey: Survey, groups: Sequence[Sequence[Hazard]]
     ) -> None:
-        self._trials, self._leaves, self._survey = trials, leaves, survey
+        self._runs, self._leaves, self._survey = runs, leaves, survey
         self._movable = [
             {leaf.position for h in group for leaf in movable(h, leaves, survey)} for group in groups
         ]
         self._moved = sorted(set().union(*self._movable))
-        lowered = distance.program(trials.plan.step, groups, self._moved).lower(np.int32(0), trials.example)
-        self._measure = Clock("the way to singular points", trials.seconds_left()).run(lowered.compile)
+        lowered = distance.program(runs.step, groups, self._moved).lower(np.int32(0), runs.example)
+        self._measure = Clock("inputs at singular points", runs.seconds_left()).run(lowered.compile)
 
     def _at(self, group: int, values: Values) -> Point:
-        self._trials.seconds_left()
+        self._runs.seconds_left()
         try:
-            reading, slopes = self._measure(np.int32(group), self._trials.arrays(values))
+            reading, gradients = self._measure(np.int32(group), self._runs.arrays(values))
             gap, hits = map(float, jax.device_get(reading))
         except (RuntimeError, ValueError) as error:
-            if not (values and foreign_errors.may_be_from_callback(self._trials.plan.step, error)):
+            if not (values and foreign_errors.may_be_from_callback(self._runs.step, error)):
                 raise
             return Point(values, math.inf, 0, {})  # The step's own check refuses these inputs.
-        return Point(values, gap, hits, dict(zip(self._moved, slopes, strict=True)))
+        return Point(values, gap, hits, dict(zip(self._moved, gradients, strict=True)))
 
     def candidates(self, group: int, random: np.random.Generator) -> Iterator[tuple[Sequence[Leaf], Values]]:
         """Yields inputs at the singular point, or so near it that the step's rounding may put them there."""
@@ -90,7 +91,7 @@ class Descent:
 
         def pull(moved: Sequence[Leaf]) -> float:
             size = max(leaf.magnitude for leaf in moved) or 1
-            return size * math.hypot(*(np.linalg.norm(_slope(start, leaf)) for leaf in moved))
+            return size * math.hypot(*(np.linalg.norm(_gradient(start, leaf)) for leaf in moved))
 
         def best(options: Sequence[Sequence[Leaf]], most: int) -> list[Sequence[Leaf]]:
             allowed = [[leaf for leaf in moved if leaf.position in self._movable[group]] for moved in options]
@@ -112,23 +113,27 @@ class Descent:
         return point
 
 
-def _slope(point: Point, leaf: Leaf) -> np.ndarray:
-    return np.nan_to_num(np.asarray(point.slopes[leaf.position]).astype(np.float64), posinf=0, neginf=0)
+def _gradient(point: Point, leaf: Leaf) -> np.ndarray:
+    return np.nan_to_num(np.asarray(point.gradients[leaf.position]).astype(np.float64), posinf=0, neginf=0)
 
 
 def _step(point: Point, moved: Sequence[Leaf], measure: Callable[[Values], Point]) -> Point | None:
     """Newton's step is exact for a linear distance, twice it for a square, and many times it for a tail."""
     here = {leaf: real(point.values.get(leaf.position, leaf.values)) for leaf in moved}
-    slopes = {}
+    gradients = {}
     for leaf, x in here.items():  # An element at its limit takes no part.
-        slope = _slope(point, leaf)
-        slopes[leaf] = np.where(np.where(slope > 0, x <= leaf.limits[0], x >= leaf.limits[1]), 0, slope)
-    if not (steepness := sum(float(np.square(slope).sum()) for slope in slopes.values())):
+        gradient = _gradient(point, leaf)
+        if leaf.constant_entries is not None:
+            gradient = np.where(leaf.constant_entries, 0, gradient)
+        gradients[leaf] = np.where(
+            np.where(gradient > 0, x <= leaf.limits[0], x >= leaf.limits[1]), 0, gradient
+        )
+    if not (steepness := sum(float(np.square(gradient).sum()) for gradient in gradients.values())):
         return None
 
     def taken(times: float) -> Point | None:
         length = times * point.distance / steepness
-        values = {leaf.position: leaf.nearest(x - length * slopes[leaf]) for leaf, x in here.items()}
+        values = {leaf.position: leaf.nearest(x - length * gradients[leaf]) for leaf, x in here.items()}
         is_admitted = all(leaf.admits(values[leaf.position]) for leaf in moved)
         return measure(point.values | values) if is_admitted else None
 

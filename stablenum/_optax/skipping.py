@@ -12,7 +12,7 @@ from stablenum._finite import count_nonfinite, saturating_add, widen
 from stablenum._marks import mark
 from stablenum._optax.attempt import Attempt, computed_once, on_all_replicas
 from stablenum._optax.options import as_transformation, check_patience
-from stablenum._optax.sizes import total_count
+from stablenum._optax.sizes import as_arrays, total_count
 from stablenum._tree import inexact_leaves, is_inexact
 
 
@@ -64,7 +64,7 @@ def apply_or_skip(
     def leave_marks(has_failed: jax.Array, arrays: list[jax.Array]) -> None:
         mark("skip", f"{name}/skipped", [has_failed, *arrays])
         if patience is not None:
-            mark("stall", f"{name}/stalled", [(has_failed | is_spike) & is_out_of_patience, *arrays])
+            mark("stall", f"{name}/stalled", [has_failed & is_out_of_patience, *arrays])
 
     is_finite = on_all_replicas(attempt.is_usable(leave_marks))
     skips = computed_once(~is_finite | is_spike)
@@ -76,7 +76,7 @@ def apply_or_skip(
         inner_state=jax.tree.map(choose, attempt.state, state.inner_state),
         total_skips=jnp.where(skips, optax.safe_increment(state.total_skips), state.total_skips),
         consecutive_skips=jnp.where(skips, optax.safe_increment(state.consecutive_skips), 0),
-        stalled=skips & is_out_of_patience,
+        stalled=~is_finite & is_out_of_patience,
     )
     return jax.tree.map(lambda x: choose(x, jnp.zeros_like(x)), attempt.updates), new_state, is_finite
 
@@ -114,7 +114,7 @@ def skip_nonfinite(
         params: optax.Params | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, SkipNonfiniteState]:
-        attempt = Attempt(tx, updates, state.inner_state, params, extra_args)
+        attempt = Attempt(tx, as_arrays(updates), state.inner_state, params, extra_args)
         return apply_or_skip("skip_nonfinite", attempt, state, patience, is_spike=False)[:2]
 
     return optax.GradientTransformationExtraArgs(lambda params: initial_skips(tx.init(params)), update)
@@ -145,6 +145,7 @@ def zero_nonfinite() -> optax.GradientTransformationExtraArgs:
         def clean(x: Any) -> Any:
             return jnp.where(jnp.isfinite(widen(x)), x, jnp.zeros_like(x)) if is_inexact(x) else x
 
+        updates = as_arrays(updates)
         zeroed = total_count([count_nonfinite(x) for x in inexact_leaves(updates)])
         return jax.tree.map(clean, updates), ZeroNonfiniteState(
             zeroed, saturating_add(state.total_zeroed, zeroed)
