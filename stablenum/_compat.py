@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -200,6 +201,12 @@ def cached_partial_parts(step: object) -> tuple[Callable[..., Any], tuple[Any, .
         return None
     held = inspect.getclosurevars(step).nonlocals
     return held["f"], held["cached_args"]
+
+
+def recorded_numpyro_sites() -> int:
+    """Returns how many sites the active `numpyro.handlers.trace`s hold. A model adds to them as it runs."""
+    handlers = getattr(sys.modules.get("numpyro.primitives"), "_PYRO_STACK", ())
+    return sum(len(getattr(handler, "trace", ())) for handler in handlers)
 
 
 # Errors.

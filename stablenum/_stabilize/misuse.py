@@ -1,8 +1,10 @@
-"""Catches `stabilize(grad(f))`, which is the wrong way round."""
+"""Catches what cannot be wrapped: a derivative, an impure function, and a result that JAX cannot take apart."""
 
 from __future__ import annotations
 
+import gc
 import itertools
+import types
 from collections.abc import Sequence
 
 import jax
@@ -10,6 +12,7 @@ import jax
 from stablenum import _compat
 from stablenum._jaxpr import source
 from stablenum._jaxpr.nodes import Body
+from stablenum._step.flatten import Layout
 
 TRANSFORM = "stabilize"
 
@@ -33,3 +36,33 @@ def check_order(body: Body, arrays: Sequence[jax.Array]) -> None:
         raise TypeError(
             "`stabilize` was given the result of jax.grad or its kin. Write jax.grad(sn.stabilize(loss))."
         )
+
+
+def check_results(results: Layout, arguments: Layout, has_recorded: bool) -> None:
+    """`has_recorded` tells whether NumPyro has noted a site of the function, and so holds our tracers."""
+    if has_recorded or not results.treedef.num_leaves:
+        does = "is a NumPyro model" if has_recorded else "returns nothing"
+        raise TypeError(
+            f"`stabilize` repairs the derivatives of what a pure function returns, and this function {does}. "
+            "Wrap the loss that is differentiated instead. For a NumPyro model, that is the `loss` of the ELBO in "
+            "SVI, or the `potential_fn` of NUTS."
+        )
+    given = {id(leaf) for _, _, leaf in arguments.static}
+    for _, kind, leaf in results.static:
+        if id(leaf) not in given and _holds_tracer(leaf):
+            raise TypeError(
+                f"The function given to `stabilize` returned a {kind.__name__} that holds arrays and is not a "
+                "pytree. Return a dict or a NamedTuple, or register the class with jax.tree_util."
+            )
+
+
+def _holds_tracer(root: object) -> bool:
+    waiting, seen = [root], set()
+    while waiting:
+        if isinstance(x := waiting.pop(), jax.core.Tracer):
+            return True
+        # Classes, modules and the globals of a function lead to everything in the program.
+        if id(x) not in seen and not isinstance(x, (type, types.ModuleType, types.FrameType, jax.Array)):
+            seen.add(id(x))
+            waiting += (x.__closure__ or ()) if isinstance(x, types.FunctionType) else gc.get_referents(x)
+    return False

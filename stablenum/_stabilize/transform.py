@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 
+from stablenum import _compat
 from stablenum._jaxpr.evaluate import Evaluator
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._primitives import NEED_LINEARIZE
@@ -87,12 +88,17 @@ def stabilize(fn: Callable[P, R]) -> Callable[P, R]:
     """Returns a function with the values of `fn` and with its singular and leaking derivatives repaired.
 
     Differentiate the result: `jax.grad(sn.stabilize(loss))`. Where JAX's derivative is finite, it stays as it
-    is. At a singular point of the formula it becomes the limit of the derivative, or has a zero slope if
-    there is no limit. A branch that `where` drops leaks nothing. A value that is not finite, and a gradient
-    that truly overflows, stay visible.
+    is. Elsewhere it becomes the true derivative, which is found as a limit at nearby arguments. An operation
+    that has no derivative, such as a norm at 0, gets a zero slope, and a branch that `where` discards adds
+    nothing. Where `stabilize` cannot tell, the NaN stays. So do the derivative of a value that is not finite,
+    and a gradient that truly overflows.
 
     Args:
       fn: any function that JAX can trace. It may take pytrees, non-arrays and NNX modules.
+
+    Raises:
+      TypeError: in a call, if `fn` is itself a derivative or a NumPyro model, returns nothing, or returns arrays
+        inside an object that is not a pytree.
 
     Examples:
       >>> import jax, jax.numpy as jnp, stablenum as sn
@@ -114,9 +120,11 @@ def stabilize(fn: Callable[P, R]) -> Callable[P, R]:
         arguments, objects = flatten.gather(args, kwargs)
         # Only tracers need to be inputs. All else stays as concrete as `fn` may need it to be.
         layout, arrays = flatten.partition(arguments, lambda x: isinstance(x, jax.core.Tracer))
+        recorded = _compat.recorded_numpyro_sites()
         jaxpr, (_, results) = jax.make_jaxpr(
             functools.partial(flatten.call_flat, fn, layout), return_shape=True
         )(arrays)
+        misuse.check_results(results.layout, layout, _compat.recorded_numpyro_sites() > recorded)
         misuse.check_order(Body(jaxpr), arrays)
         with source_info_util.transform_name_stack(misuse.TRANSFORM):
             return results.deliver(_evaluate(jaxpr, arrays), objects)
