@@ -81,7 +81,7 @@ class Traced(dataflow.Forward[Fact]):
         return list(filter(may_reach, node.edges))
 
     def slopes(self, node: Node) -> list[int]:
-        """Returns the operands by which the node multiplies a tangent. In an inner derivative, both may be."""
+        """Returns the operands by which the node multiplies a tangent. In an inner derivative, both."""
         tangents = [May.BE_TANGENT in fact for fact in self.facts[node]]
         if not is_product(node) or not (any(tangents) or scopes.is_in(node, scopes.INNER_SLOPE)):
             return []
@@ -95,7 +95,7 @@ class Traced(dataflow.Forward[Fact]):
     def formulas(self) -> set[Node]:
         """The operations around those that may be singular, as far as the layers of a network.
 
-        Only their rounding matters to a limit. To treat all alike makes a transformer compile 4 times as long.
+        Only their rounding matters to a limit. To treat all alike doubles the compile time of a transformer.
         """
 
         def is_singular(node: Node) -> bool:

@@ -1,10 +1,12 @@
 """Keeps a nearby run on the branches that the function takes at the point.
 
-A step that switched a ReLU would give the derivative of another piece of the function. At a tie the nearby run
-decides for itself, so that `where(angle > 0, angle, 1)` lets the limit through.
+A step that switched a ReLU would give the derivative of another piece of the function. At a tie the nearby
+run decides for itself, so that `where(angle > 0, angle, 1)` lets the limit through.
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,28 +17,30 @@ from stablenum._jaxpr.nodes import Node
 from stablenum._primitives import COMPARISONS, ROUNDINGS
 from stablenum._stabilize.analysis import GUARD, Fact, May
 from stablenum._stabilize.pairs import Box, Pair, RunSettings, here, near
+from stablenum._stabilize.rounding import is_within_rounding
 from stablenum._stabilize.rules import floats
 from stablenum._tree import is_inexact
 
 
 def without_guard(
     node: Node, facts: list[Fact], operands: list[Box], settings: RunSettings
-) -> tuple[list[Box], jax.Array] | None:
-    """If the node may be a guard, returns its operands with the epsilon 0 nearby, and where it was one."""
-    constants = [
-        x for x, fact in zip(operands, facts, strict=True) if May.BE_GUARD in fact and not isinstance(x, Pair)
-    ]
-    if node.name not in ("add", "max", "min", *COMPARISONS) or len(floats(constants)) != 1:
-        return None
+) -> tuple[list[Box], jax.Array | None]:
+    """Returns the operands with a guard's epsilon 0 nearby, and where the node is a guard, if it may be."""
+    pairs = zip(operands, facts, strict=True)
+    constants = floats(x for x, fact in pairs if May.BE_GUARD in fact and not isinstance(x, Pair))
+    if node.name not in ("add", "max", "min", *COMPARISONS) or len(constants) != 1:
+        return operands, None
     (x,), (constant,) = [x for x in operands if isinstance(x, Pair)], constants
     guards = (x.here == 0) & (x.near != 0) & (constant != 0) & (abs(constant) <= GUARD)
     epsilon = Pair(constant, jnp.where(guards & jnp.logical_not(settings.mode.keeps_guards), 0, constant))
     return [x if box is x else epsilon for box in operands], guards
 
 
-def decide(node: Node, facts: list[Fact], operands: list[Box], result: Pair, settings: RunSettings) -> Pair:
-    """Returns the result of a comparison, an extremum or a rounding, with the choice made as at the point."""
-    if any(May.BE_TANGENT in fact for fact in facts) or not _is_real(operands[0]):
+def decide(
+    node: Node, facts: list[Fact], operands: list[Box], result: Pair, settings: RunSettings, is_formula: bool
+) -> Pair:
+    """Returns the result of a node of which `is_decision` holds, with the choice made as at the point."""
+    if not _is_real(operands[0]):
         return result
     # After a jump, such as that of `sin(r) / where(r > 0, r, 1)`, the choice at the point says nothing.
     pairs = [x for x in operands if isinstance(x, Pair)]
@@ -44,20 +48,28 @@ def decide(node: Node, facts: list[Fact], operands: list[Box], result: Pair, set
     is_kept = small[0] & small[-1]
     if node.name in (*ROUNDINGS, "convert_element_type"):
         return Pair(result.here, jnp.where(is_kept, result.here, result.near))
-    left, right = [*(widen(here(x)) for x in operands), 0][:2]
-    is_tie = abs(left - right) <= GUARD
+    gap = widen(here(operands[0])) - (0 if node.name == "sign" else widen(here(operands[1])))
+    is_tie = abs(gap) <= GUARD
+    if is_formula:  # Rounding takes a cosine just past 1, and a clamp takes it back.
+        is_tie |= is_within_rounding(abs(gap), 1.0)
     if node.name in ("max", "min"):
-        kept = jnp.where((left > right) == (node.name == "max"), near(operands[0]), near(operands[1]))
+        kept = jnp.where((gap > 0) == (node.name == "max"), near(operands[0]), near(operands[1]))
         return Pair(result.here, jnp.where(is_kept & ~is_tie, kept, result.near))
-    if len(operands) == 2 and all(x.change is not None for x in pairs):
-        first, second = (x.change if isinstance(x, Pair) else 0 for x in operands)
-        exact = getattr(lax, node.name)((left - right) + (first - second), jnp.zeros_like(left))
-        result = Pair(result.here, jnp.where(left == right, exact, result.near))
     # A test for equality, or of a norm, switches in every direction, as a guard does. A ReLU's does not.
-    signed = [May.BE_NEGATIVE in fact for fact in facts if May.MOVE in fact]
-    if node.name not in ("eq", "ne") and any(signed):
+    is_signed = any(May.BE_NEGATIVE in fact and May.MOVE in fact for fact in facts)
+    if is_signed and node.name not in ("eq", "ne"):
         is_tie &= jnp.logical_not(settings.mode.flattens)
-    return Pair(result.here, jnp.where(is_kept & ~is_tie, result.here, result.near))
+    return Pair(
+        result.here, jnp.where(is_kept & ~is_tie, result.here, _compared(node, operands, gap, result.near))
+    )
+
+
+def _compared(node: Node, operands: list[Box], gap: jax.Array, rounded: jax.Array) -> jax.Array:
+    """Breaks a tie by the exact changes, since `x == 1e6` would hold at every small step."""
+    changes: list[Any] = [x.change if isinstance(x, Pair) else 0 for x in operands]
+    if node.name == "sign" or any(change is None for change in changes):
+        return rounded
+    return jnp.where(gap == 0, getattr(lax, node.name)(gap + (changes[0] - changes[1]), 0 * gap), rounded)
 
 
 def is_decision(node: Node) -> bool:

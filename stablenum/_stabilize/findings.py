@@ -108,7 +108,7 @@ def _is_flat(new: Limit, flat: jax.Array) -> jax.Array:
 
 
 def update(old: Findings, new: Limit, flat: jax.Array, largest: jax.Array, evidence: Evidence) -> Findings:
-    """Takes in a step. `flat` is the derivative with zero slopes, and `largest` the array's largest `size`."""
+    """Takes in a step. `flat` is the derivative with zero slopes. `largest` is the array's largest `size`."""
     is_flat = _is_flat(new, flat)
     is_accurate = (new.error <= jnp.maximum(_TOLERANCE * abs(new.value), _FLOOR * largest)) | (
         _approach(new, flat) > 0

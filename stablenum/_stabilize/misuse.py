@@ -1,4 +1,4 @@
-"""Catches what cannot be wrapped: a derivative, an impure function, and a result that JAX cannot take apart."""
+"""Catches what cannot be wrapped: a derivative, an impure function, and a result that is no pytree."""
 
 from __future__ import annotations
 
@@ -43,16 +43,16 @@ def check_results(results: Layout, arguments: Layout, has_recorded: bool) -> Non
     if has_recorded or not results.treedef.num_leaves:
         does = "is a NumPyro model" if has_recorded else "returns nothing"
         raise TypeError(
-            f"`stabilize` repairs the derivatives of what a pure function returns, and this function {does}. "
-            "Wrap the loss that is differentiated instead. For a NumPyro model, that is the `loss` of the ELBO in "
-            "SVI, or the `potential_fn` of NUTS."
+            f"`stabilize` repairs the derivatives of what a pure function returns, and this one {does}. "
+            "Wrap the loss that is differentiated instead. For a NumPyro model, that is the `loss` of the "
+            "ELBO in SVI, or the `potential_fn` of NUTS."
         )
     given = {id(leaf) for _, _, leaf in arguments.static}
     for _, kind, leaf in results.static:
         if id(leaf) not in given and _holds_tracer(leaf):
             raise TypeError(
-                f"The function given to `stabilize` returned a {kind.__name__} that holds arrays and is not a "
-                "pytree. Return a dict or a NamedTuple, or register the class with jax.tree_util."
+                f"The function given to `stabilize` returned a {kind.__name__} that holds arrays and is "
+                "not a pytree. Return a dict or a NamedTuple, or register the class with jax.tree_util."
             )
 
 

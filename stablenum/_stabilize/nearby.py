@@ -12,8 +12,8 @@ from stablenum._mesh import manual_axes, vary, varying_axes
 
 # Two random directions, each followed by its opposite.
 DIRECTIONS = 4
-# Each step is 3 times the one before, from 3e-15, whose square is well inside float32, to 2e9. With a power of 2
-# every run would round alike, and rounding errors would pass for a trend.
+# Each step is 3 times the one before, from 3e-15, whose square is well inside float32, to 2e9. With a
+# power of 2 every run would round alike, and rounding errors would pass for a trend.
 RATIO = 3.0
 STEPS = (RATIO ** np.arange(-30.5, 20)).astype(np.float32)
 
@@ -24,7 +24,7 @@ def displacement(
     """Returns what to add to `x`: about `step` for each element, times its size if that is over 1.
 
     Args:
-      direction: a number below `DIRECTIONS`. The elements of 0 have random signs, and those of 2 are positive.
+      direction: a number below `DIRECTIONS`. The elements of 0 have random signs. Those of 2 are positive.
       seed: a number that is different for each argument.
       positive: whether the elements of direction 0 are positive too. More domains lie that way.
     """

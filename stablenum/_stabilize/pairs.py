@@ -91,5 +91,5 @@ class Counts(NamedTuple):
 
     @property
     def need_limit(self) -> jax.Array:
-        """Whether the zero slopes may be wrong. Behind a tie, a limit can come about with no singular slope."""
+        """Whether the zero slopes may be wrong. Behind a tie, the tangent of a slope may cancel exactly."""
         return (self.needed > 0) | ((self.moved > 0) & (self.ties > 0))

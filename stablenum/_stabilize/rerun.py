@@ -1,4 +1,4 @@
-"""Evaluates a derivative again at the point, so that nothing leaks from a value that was dropped."""
+"""Evaluates a derivative again at the point, so that nothing leaks from a value that was discarded."""
 
 from __future__ import annotations
 

@@ -1,9 +1,8 @@
 """Keeps rounding from passing for a limit.
 
-At a small step, `1 - cos(r)` is exactly 0, and a derivative that is made of it looks settled and is wrong. So
-half of the runs are noisy: a result that may have lost a change gets an error of its own, which makes a ruined
-term erratic. The other half are quiet: a change within rounding counts as none, so that they can tell which
-singular operands have truly moved.
+At a small step, `1 - cos(r)` is exactly 0, and a derivative that is made of it looks settled and is wrong.
+So half of the runs are noisy: a result that may have lost a change gets an error of its own, which makes a
+ruined term erratic. And in all runs, a singular operand that changes only by rounding stays where it is.
 """
 
 from __future__ import annotations
@@ -33,10 +32,8 @@ def exact_changes(node: Node, operands: list[Box]) -> Arrays | None:
     changes = {i: x.change for i, x in enumerate(operands) if isinstance(x, Pair) and x.change is not None}
     if len(changes) < sum(isinstance(x, Pair) for x in operands):
         return None
-    scales = (node.name in ("mul", "dot_general") and len(changes) == 1) or (node.name, *changes) == (
-        "div",
-        0,
-    )
+    scales = list(changes) == [0] if node.name == "div" else len(changes) == 1
+    scales &= node.name in ("mul", "div", "dot_general")
     copies = node.op.kind in (Kind.MOVE, Kind.IDENTITY) and node.eqn.params.get("fill_value") is None
     adds = copies or node.name in (*SUMS, "neg", "reduce_sum", "convert_element_type")
     if not (scales or adds) or not all(is_inexact(var.aval) for var in node.eqn.outvars):
@@ -45,12 +42,24 @@ def exact_changes(node: Node, operands: list[Box]) -> Arrays | None:
     return bind_promoted(node, [changes.get(i, x) for i, x in enumerate(constants)])
 
 
+def with_change(x: jax.Array, change: jax.Array) -> Pair:
+    return Pair(x, jnp.where(jnp.isfinite(x), x + change, x), change)
+
+
+def with_same_error(at_point: jax.Array, exact: jax.Array, nearby: jax.Array) -> Pair:
+    """Gives a nearby value the error that half precision has made at the point, so that it tends to that."""
+    if at_point is exact:
+        return Pair(at_point, nearby)
+    is_small = abs(at_point - exact) <= abs(nearby)
+    return Pair(at_point, jnp.where(is_small, (nearby - exact) + at_point, nearby))
+
+
 def is_within_rounding(x: jax.Array, size: jax.Array | float) -> jax.Array:
     return x < _WITHIN_ROUNDING * jnp.finfo(x.dtype).eps * abs(size)
 
 
 def cancelled(operands: list[Box], result: Pair) -> Pair:
-    """Keeps a difference where it is if it cancels both here and nearby, as `x - x.mean()` does for equal `x`."""
+    """Keeps a difference still if it cancels both here and nearby, as `x - x.mean()` does for equal `x`."""
     first = operands[0]
     if result.change is None:
         cancels = is_within_rounding(abs(result.here) + abs(result.near), near(first))
@@ -58,13 +67,12 @@ def cancelled(operands: list[Box], result: Pair) -> Pair:
     if not isinstance(first, Pair) or first.change is None:
         return result
     cancels = is_within_rounding(abs(result.change), first.change)
-    return Pair(
-        result.here, jnp.where(cancels, result.here, result.near), jnp.where(cancels, 0, result.change)
-    )
+    change = jnp.where(cancels, 0, result.change)
+    return Pair(result.here, jnp.where(cancels, result.here, result.near), change)
 
 
 def saturated(node: Node, operands: list[Box], result: Pair) -> Pair:
-    """Keeps a function at the level that it has reached. JAX's slope is 0 there, and so is the operand's."""
+    """Keeps a function at the level that it has reached. JAX's slope is 0 there."""
     if node.name not in ("exp", "logistic", "tanh", "erf"):
         return result
     size, level = abs(here(operands[0])), abs(result.here)
@@ -111,9 +119,8 @@ def _scaled(node: Node, settings: RunSettings, x: jax.Array, key: jax.Array) -> 
     factor = (settings.seed ^ np.uint32(zlib.crc32(node.name.encode()))) | 1
     bits = _bits(key.real) * factor
     random = jnp.where(key == 0, 0, bits.astype(jnp.int32).astype(jnp.float32))
-    return x * (
-        1 + (random * (np.float32(2**-30) * settings.is_noisy)).astype(x.dtype) * jnp.finfo(x.dtype).eps
-    )
+    epsilons = random * (np.float32(2**-30) * settings.is_noisy)
+    return x * (1 + epsilons.astype(x.dtype) * jnp.finfo(x.dtype).eps)
 
 
 def _bits(x: jax.Array) -> jax.Array:

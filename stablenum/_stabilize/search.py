@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +43,7 @@ _TAKES = np.int8([takes for takes, _ in _ATTEMPTS])
 _MODES = np.array([mode for _, mode in _ATTEMPTS])
 
 
-def repair(program: Program, args: Arrays, plain: Arrays) -> Arrays:
+def repair(program: Program, args: Sequence[jax.Array], plain: Arrays) -> Arrays:
     """Returns the program's `plain` results, with those elements repaired that are not finite."""
     args = [lax.stop_gradient(jnp.asarray(x)) for x in args]
     traced, args = Traced(program, args), [promoted(x) for x in args]

@@ -89,8 +89,8 @@ def sweep(runs: Runs, mode: Mode, flat: Arrays, taken: Arrays, opposites_cancel:
             start = [jnp.int32(TERMS - 1), direction, *[jnp.int32(0)] * x.ndim]
             return lax.dynamic_update_slice(all_runs, x[None, None], start)
 
-        _, *latest = runs.run(_settings(level, direction, mode), needed)
-        return jax.tree.map(written, window, _Window(*latest))
+        latest = runs.run(_settings(level, direction, mode), needed)
+        return jax.tree.map(written, window, _Window(latest.terms, latest.counts, latest.distance))
 
     def step(state: _State) -> _State:
         level, probed, resolved, window, found = state

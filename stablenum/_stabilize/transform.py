@@ -90,15 +90,15 @@ def stabilize(fn: Callable[P, R]) -> Callable[P, R]:
     Differentiate the result: `jax.grad(sn.stabilize(loss))`. Where JAX's derivative is finite, it stays as it
     is. Elsewhere it becomes the true derivative, which is found as a limit at nearby arguments. An operation
     that has no derivative, such as a norm at 0, gets a zero slope, and a branch that `where` discards adds
-    nothing. Where `stabilize` cannot tell, the NaN stays. So do the derivative of a value that is not finite,
-    and a gradient that truly overflows.
+    nothing. Where `stabilize` cannot tell, the NaN stays. So do the derivative of a value that is not
+    finite, and a gradient that truly overflows.
 
     Args:
       fn: any function that JAX can trace. It may take pytrees, non-arrays and NNX modules.
 
     Raises:
-      TypeError: in a call, if `fn` is itself a derivative or a NumPyro model, returns nothing, or returns arrays
-        inside an object that is not a pytree.
+      TypeError: in a call, if `fn` is itself a derivative or a NumPyro model, returns nothing, or returns
+        arrays inside an object that is not a pytree.
 
     Examples:
       >>> import jax, jax.numpy as jnp, stablenum as sn
