@@ -15,7 +15,7 @@ import numpy as np
 from stablenum import _compat
 from stablenum._jaxpr import dataflow
 from stablenum._jaxpr.nodes import Aval, Body, Node, Value
-from stablenum._primitives import SUMS, Edge, Kind
+from stablenum._primitives import COMPARISONS, SUMS, Edge, Kind
 from stablenum._stabilize import scopes
 from stablenum._stabilize.effects import is_ref_type
 from stablenum._stabilize.products import is_product
@@ -69,6 +69,13 @@ class Traced(dataflow.Forward[Fact]):
         singular += [facts[0] for node, facts in self.facts.items() if node.name in _FACTORIZATIONS]
         self.inner_arguments = {x for fact in singular for x in fact if isinstance(x, Node)}
         self.can_be_singular = any(May.MOVE in fact for fact in singular)
+
+    @property
+    def tests_tangents(self) -> bool:
+        """Whether a rule of the user's looks at a tangent, as one that replaces NaNs does."""
+        tests = [node for node in self.facts if node.name in ("is_finite", *COMPARISONS)]
+        tests = [node for node in tests if May.BE_TANGENT in self.join(self.facts[node])]
+        return not all(scopes.is_in(node, scopes.NO_DERIVATIVE) for node in tests)
 
     def edges(self, node: Node) -> list[Edge]:
         """Returns the singular points that the node's operands may reach."""

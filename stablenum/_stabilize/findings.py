@@ -30,6 +30,11 @@ class Status(enum.IntFlag):
     DIFFERS = 8  # Its limit depends on the direction.
     DIVERGES = 16
     DOUBTFUL = 32  # It seems to have no limit, and the evidence is weak.
+    CROWDED = 64  # It had a limit at steps too small for some operand, and none at larger ones.
+
+
+# The ranks of evidence: some operands move, those of the first probe do, and those of the second one too.
+_SOME, _ENOUGH, _ALL = 1, 2, 3
 
 
 def has(status: jax.Array, flags: ArrayLike) -> jax.Array:
@@ -40,8 +45,7 @@ class Evidence(NamedTuple):
     """What the latest steps are good for. It is the same for all elements.
 
     Attributes:
-      counts: whether they move the singular operands that the first probe moves.
-      is_complete: whether they move those of the second probe too. Until then a finding is provisional.
+      rank: how many of the singular operands they move. A finding stands until one of a higher rank comes.
       may_differ: whether they can show that there is no limit.
       is_far: whether they are too far from the point to be sure of that.
       is_large: whether they are larger than the arguments.
@@ -49,8 +53,7 @@ class Evidence(NamedTuple):
       jumps: whether the function's values lead elsewhere than to those at the point.
     """
 
-    counts: jax.Array
-    is_complete: jax.Array
+    rank: jax.Array
     may_differ: jax.Array
     is_far: jax.Array
     is_large: jax.Array
@@ -64,7 +67,7 @@ class Findings(NamedTuple):
     Attributes:
       error: that of `limit`, or else the least that a step has had.
       is_open: whether a larger step may still tell more.
-      is_complete: whether the finding is no longer provisional.
+      rank: that of the evidence for the finding.
       differed, ever_differed: whether the step before showed no common limit, and whether any did.
       misses: for how many steps in a row there has been no limit after a provisional finding.
     """
@@ -73,7 +76,7 @@ class Findings(NamedTuple):
     limit: jax.Array
     error: jax.Array
     is_open: jax.Array
-    is_complete: jax.Array
+    rank: jax.Array
     differed: jax.Array
     ever_differed: jax.Array
     misses: jax.Array
@@ -82,7 +85,7 @@ class Findings(NamedTuple):
 def start(flat: jax.Array, is_open: jax.Array) -> Findings:
     no, zero = jnp.zeros_like(is_open), jnp.zeros_like(is_open, jnp.int8)
     return Findings(
-        zero + np.int8(Status.UNKNOWN), flat, jnp.full_like(flat.real, np.inf), is_open, no, no, no, zero
+        zero + np.int8(Status.UNKNOWN), flat, jnp.full_like(flat.real, np.inf), is_open, zero, no, no, zero
     )
 
 
@@ -113,7 +116,9 @@ def update(old: Findings, new: Limit, flat: jax.Array, largest: jax.Array, evide
     is_accurate = (new.error <= jnp.maximum(_TOLERANCE * abs(new.value), _FLOOR * largest)) | (
         _approach(new, flat) > 0
     )
-    agrees = evidence.counts & is_accurate & jnp.isfinite(new.error) & ~new.diverges
+    # While rounding holds an operand still, the terms stay at the zero slope, which shows nothing.
+    is_evidence = (evidence.rank >= _ENOUGH) | ((evidence.rank == _SOME) & ~is_flat)
+    agrees = is_evidence & is_accurate & jnp.isfinite(new.error) & ~new.diverges
     differs = evidence.may_differ & new.differs & ~agrees & old.is_open
     cases = {
         Status.SETTLED: agrees & (is_flat | ~evidence.jumps),
@@ -125,13 +130,13 @@ def update(old: Findings, new: Limit, flat: jax.Array, largest: jax.Array, evide
 
     is_unknown = old.status == Status.UNKNOWN
     # To rule out chance, it takes two steps in a row to show that there is no limit.
-    is_first = old.is_open & (is_unknown | (evidence.is_complete & ~old.is_complete))
+    is_first = old.is_open & (evidence.rank > old.rank)
     is_first &= agrees | (differs & old.differed)
     is_better = old.is_open & has(old.status, Status.SETTLED | Status.JUMPS) & agrees
     is_better &= (new.error < old.error) & (abs(new.value - old.limit) <= 4 * old.error)
-    takes, is_missed = is_first | is_better, is_unknown & ~is_first & evidence.counts & evidence.is_complete
+    takes, is_missed = is_first | is_better, is_unknown & ~is_first & (evidence.rank == _ALL)
     error = jnp.where(takes, new.error, jnp.where(is_missed, jnp.fmin(old.error, new.error), old.error))
-    is_complete = old.is_complete | (takes & evidence.is_complete)
+    rank = jnp.where(is_first, evidence.rank, old.rank)
     misses = jnp.where(is_unknown | agrees, 0, old.misses + 1)
 
     # Rounding makes the error fall as the steps grow, until the function's curvature makes it rise.
@@ -144,8 +149,8 @@ def update(old: Findings, new: Limit, flat: jax.Array, largest: jax.Array, evide
         status=jnp.where(is_first, status, old.status),
         limit=jnp.where(takes, jnp.where(is_flat, flat, new.value), old.limit),
         error=error,
-        is_open=old.is_open & ~(is_complete & is_best) & ~is_past,
-        is_complete=is_complete,
+        is_open=old.is_open & ~((rank == _ALL) & is_best) & ~is_past,
+        rank=rank,
         differed=differs,
         ever_differed=old.ever_differed | differs,
         misses=misses,
@@ -154,6 +159,6 @@ def update(old: Findings, new: Limit, flat: jax.Array, largest: jax.Array, evide
 
 def conclude(found: Findings) -> jax.Array:
     """Returns the statuses."""
-    return jnp.where(
-        (found.status == Status.UNKNOWN) & found.ever_differed, np.int8(Status.DOUBTFUL), found.status
-    )
+    is_doubtful = (found.status == Status.UNKNOWN) & found.ever_differed
+    status = jnp.where(is_doubtful, np.int8(Status.DOUBTFUL), found.status)
+    return jnp.where(found.rank == _SOME, np.int8(Status.CROWDED), status)

@@ -6,8 +6,12 @@ operand does not move, so its result is a constant and the zero slope is exact.
 
 from __future__ import annotations
 
+import functools
+import operator
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from stablenum._finite import widen
@@ -18,7 +22,7 @@ from stablenum._stabilize.analysis import May
 from stablenum._stabilize.control import PairedControl
 from stablenum._stabilize.pairs import Box, Pair, here, near
 from stablenum._stabilize.precision import bind_promoted
-from stablenum._stabilize.rules import floats
+from stablenum._stabilize.rules import Arrays, floats
 from stablenum._tree import is_inexact
 
 
@@ -42,7 +46,7 @@ class PairedRerun(PairedControl):
         return [*(self._derivative if is_derivative else self._value)(node, boxes)]
 
     def _inner_argument(self, node: Node, x: Box) -> Pair:
-        step, direction, *_, mode = self._settings
+        step, direction, mode = self._settings.step, self._settings.direction, self._settings.mode
         # All literals are one argument, as in `jax.grad(u)(0.0)`. The outer arguments have the small seeds.
         is_literal = isinstance(node.eqn.invars[0], core.Literal)
         seed, point = 2**20 + (0 if is_literal else 1 + node.home.nodes.index(node)), jnp.asarray(here(x))
@@ -58,6 +62,8 @@ class PairedRerun(PairedControl):
                 flat_here[i] = products.singular(node, i, slope.here)
                 flat_near[i] = self._still_flat(node, slope, boxes[1 - i], flat_here[i])
         at_point = self._rounded(node, self._apply(node, list(map(here, boxes)), flat_here))
+        if self._settings.follows_masks:
+            return list(map(Pair, at_point, self._masked(node, boxes)))
         outs = self._apply(node, list(map(near, boxes)), flat_near)
         may_underflow = node.name in ("mul", "div") and (flat_near or not self._traced.is_gradient)
         if may_underflow and self._settings.is_noisy is not False:
@@ -65,13 +71,27 @@ class PairedRerun(PairedControl):
             outs = [rounding.with_underflow(outs[0], factors, self._settings)]
         return list(map(Pair, at_point, outs))
 
+    def _masked(self, node: Node, boxes: list[Box]) -> Arrays:
+        """Returns tangents that are 0 where a mask discards them, and else NaN.
+
+        True ones would not do: at a probe's step they can cancel or underflow, as behind a saturated `tanh`.
+        """
+        slopes, operands = self._traced.slopes(node), list(map(near, boxes))
+        if node.op.kind is not Kind.ELEMENTWISE or not slopes:
+            unknown = [x * np.nan if i in slopes and isinstance(boxes[i], Pair) else x for i, x in enumerate(operands)]
+            return self._apply(node, unknown, {})
+        is_zero = [widen(x) == 0 for i, x in enumerate(operands) if i not in slopes or not isinstance(boxes[i], Pair)]
+        (out,) = bind_promoted(node, operands)
+        return [products.without(out * np.nan, functools.reduce(operator.or_, is_zero, False))]
+
     def _still_flat(self, node: Node, slope: Pair, tangent: Box, is_singular: jax.Array) -> jax.Array:
         """Tells which elements of a slope count as zero nearby too."""
         stays = (slope.near == slope.here) | (jnp.isnan(slope.near) & jnp.isnan(slope.here))
         is_met: jax.Array | bool = True
         if node.op.kind is Kind.ELEMENTWISE:
             stays |= (widen(here(tangent)) != 0) & self._settings.mode.flattens_roots
-            is_met = widen(near(tangent)) != 0
+            if self._settings.follows_masks:
+                is_met = widen(near(tangent)) != 0
         # A NaN may be far outside its domain, and enter it at some large step, so it is not counted on.
         self._count(needed=is_singular & ~stays & is_met, moved=is_singular & ~stays & ~jnp.isnan(slope.here))
         return is_singular & stays
@@ -132,6 +152,7 @@ class PairedRerun(PairedControl):
             has_left &= is_fraction if is_fraction.shape == has_left.shape else is_fraction.any()
         self._count(outside=has_left)
         x.near = jnp.where(has_left & self._settings.mode.reflects, 2 * edge.point - x.near, x.near)
+        x.change = x.change if edge.point else None
 
 
 def _is_moved_zero(x: Box) -> jax.Array:

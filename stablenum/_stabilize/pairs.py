@@ -59,6 +59,7 @@ class RunSettings(NamedTuple):
     Attributes:
       step, direction: where the nearby arguments are, as in `nearby.py`.
       is_noisy, seed: whether results get rounding errors of their own, and which. False compiles none.
+      follows_masks: whether the nearby tangents only show which elements a mask discards.
       reach: the largest change that counts as a small move and not as a jump.
     """
 
@@ -68,6 +69,7 @@ class RunSettings(NamedTuple):
     seed: jax.Array
     reach: jax.Array
     mode: Mode
+    follows_masks: bool = False
 
 
 class Counts(NamedTuple):
@@ -75,7 +77,7 @@ class Counts(NamedTuple):
 
     Attributes:
       moved: operands and slopes that are singular at the point, and different nearby.
-      needed: singular slopes that are different nearby, and that a tangent meets there.
+      needed: singular slopes that are different nearby. If there are none, the zero slopes are exact.
       ties: zeros that have moved, and that are tested or meet an epsilon.
       outside: operands that have left their domain.
     """
@@ -88,8 +90,3 @@ class Counts(NamedTuple):
     @staticmethod
     def none() -> Counts:
         return Counts(*[jnp.int32(0)] * 4)
-
-    @property
-    def need_limit(self) -> jax.Array:
-        """Whether the zero slopes may be wrong. Behind a tie, the tangent of a slope may cancel exactly."""
-        return (self.needed > 0) | ((self.moved > 0) & (self.ties > 0))

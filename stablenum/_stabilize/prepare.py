@@ -140,9 +140,8 @@ def _marked(node: Node, operands: Arrays, out: jax.Array) -> jax.Array:
 def _transpose(cotangent: Any, _: Any, singular: jax.Array) -> list[Any]:
     """An infinite slope that meets a cotangent other than 0 is, as a rule, a point with no derivative."""
     cotangent = ad.instantiate_zeros(cotangent)
-    is_read = widen(cotangent) != 0
     with jax.named_scope(scopes.NO_DERIVATIVE):
-        dropped = lax.bitwise_and(singular, is_read)
+        dropped = lax.bitwise_and(singular, widen(cotangent) != 0)
     return [lax.select(dropped, jnp.zeros_like(cotangent), cotangent), None]
 
 

@@ -46,13 +46,13 @@ def multiply(
     if node.name in SOLVES:
         return _solve(node, operands, flat)
     if node.op.kind is Kind.PRODUCT:
-        flattened = replaced(operands, {i: _without(operands[i], flags) for i, flags in flat.items()})
+        flattened = replaced(operands, {i: without(operands[i], flags) for i, flags in flat.items()})
         return _contraction(node, flattened, slopes)
     (out,), reasons = (
         bind_promoted(node, operands),
         [*(_is_zero(operands[i]) for i in absorbing), *flat.values()],
     )
-    return _without(out, functools.reduce(jnp.logical_or, reasons)) if reasons else out
+    return without(out, functools.reduce(jnp.logical_or, reasons)) if reasons else out
 
 
 def _is_bad(x: jax.Array) -> jax.Array:
@@ -63,10 +63,10 @@ def _is_zero(x: jax.Array) -> jax.Array:
     return widen(x) == 0
 
 
-def _without(x: jax.Array, dropped: jax.Array) -> jax.Array:
+def without(x: jax.Array, dropped: jax.Array) -> jax.Array:
     sharding = jax.typeof(x).sharding
     if sharding.spec.unreduced:  # `where` does not take a sum that the mesh has left unfinished.
-        return jax.sharding.reshard(_without(widen(x), dropped).astype(x.dtype), sharding)
+        return jax.sharding.reshard(without(widen(x), dropped).astype(x.dtype), sharding)
     return jnp.where(dropped, jnp.zeros_like(x), x)
 
 
@@ -79,13 +79,13 @@ def _contraction(node: Node, operands: Arrays, slopes: Sequence[int]) -> jax.Arr
     bad = {i: _is_bad(operands[i]) for i in slopes}
     if node.name == "dot_general":
         return compute(
-            {i: _without(operands[i], bad[i] & _meets_only_zeros(node, operands, i)) for i in slopes}
+            {i: without(operands[i], bad[i] & _meets_only_zeros(node, operands, i)) for i in slopes}
         )
-    out = compute({i: _without(operands[i], bad[i]) for i in slopes})
+    out = compute({i: without(operands[i], bad[i]) for i in slopes})
     for i in slopes:  # The same product of flags counts the bad terms that were left out.
         flags = {i: bad[i], 1 - i: ~_is_zero(operands[1 - i])}
         met = compute({n: x.astype(operands[n].dtype) for n, x in flags.items()})
-        out = out + _without(met * jnp.nan, _is_zero(met))
+        out = out + without(met * jnp.nan, _is_zero(met))
     return out
 
 

@@ -28,6 +28,8 @@ _NO_DERIVATIVE = Status.DIFFERS | Status.DIVERGES
 _ATTEMPTS = (
     # All directions. If they agree, it does no harm that some have left the domain.
     (Status.UNKNOWN, Mode(reflects=True)),
+    # Elements that need steps of different sizes are no longer in each other's way.
+    (Status.CROWDED, Mode(reflects=True)),
     # Only those that stay inside the domain.
     (Status.DOUBTFUL, Mode(reflects=False)),
     # Fewer arguments move now, and the value may jump no more. Or it was an epsilon that made it jump.
@@ -49,7 +51,7 @@ def repair(program: Program, args: Sequence[jax.Array], plain: Arrays) -> Arrays
     traced, args = Traced(program, args), [promoted(x) for x in args]
     wide = [widen(lax.stop_gradient(x)) for x in plain]
     if traced.can_be_singular:
-        repaired = _with_limits(Runs(program, traced, args, Packing(wide)), wide)
+        repaired = _with_limits(Runs(program, traced, args, Packing(wide)), wide, not traced.tests_tangents)
     else:
         results, sound, _ = Rerun(traced).outcome(args)
         repaired = [jnp.where(ok, widen(x), jnp.nan) for ok, x in zip(sound, results, strict=True)]
@@ -63,9 +65,10 @@ def _merged(new: jax.Array, old: jax.Array, wide: jax.Array) -> jax.Array:
     return jnp.where(is_repaired, new.astype(old.dtype), old)
 
 
-def _with_limits(runs: Runs, plain: Arrays) -> Arrays:
+def _with_limits(runs: Runs, plain: Arrays, follows_masks: bool) -> Arrays:
     """The common case, a singular point that does not move, needs only the forward part of the probes."""
-    first, second = (runs.run(sweep.probe(number, _ATTEMPTS[0][1])) for number in (0, 1))
+    probes = [sweep.probe(number, _ATTEMPTS[0][1]) for number in (0, 1)]
+    first, second = (runs.run(probe._replace(follows_masks=follows_masks)) for probe in probes)
 
     def search() -> Arrays:
         # A derivative that is not finite even with zero slopes has overflowed, and must stay so.
@@ -79,7 +82,7 @@ def _with_limits(runs: Runs, plain: Arrays) -> Arrays:
         pairs = zip(statuses, results, strict=True)
         return [jnp.where(has(status, Status.SETTLED | _NO_DERIVATIVE), x, jnp.nan) for status, x in pairs]
 
-    moves = first.counts.need_limit | second.counts.need_limit
+    moves = first.counts.needed + second.counts.needed > 0
     return runs.packing.unpack(lax.cond(moves, search, lambda: first.flat))
 
 
@@ -93,11 +96,9 @@ def _attempt(
     found = sweep.sweep(runs, mode, flat, taken, cancel)
     # Only an attempt that leaves the function as it is can show that there is no derivative.
     counted = jnp.where(mode.flattens, np.int8(Status.SETTLED), np.int8(~Status.UNKNOWN))
-    latest = zip(map(findings.conclude, found), statuses, strict=True)
-    statuses = [jnp.where(has(new, counted), new, old) for new, old in latest]
-    results = [
-        jnp.where(new.status == Status.SETTLED, new.limit, x) for new, x in zip(found, results, strict=True)
-    ]
+    latest = list(map(findings.conclude, found))
+    statuses = [jnp.where(has(new, counted), new, old) for new, old in zip(latest, statuses, strict=True)]
+    results = [jnp.where(new == Status.SETTLED, x.limit, old) for new, x, old in zip(latest, found, results, strict=True)]
     return _next_attempt(number, statuses), statuses, results
 
 

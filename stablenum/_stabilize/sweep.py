@@ -101,7 +101,7 @@ def sweep(runs: Runs, mode: Mode, flat: Arrays, taken: Arrays, opposites_cancel:
         is_resolved = (level >= TERMS - 1) & (window.moved[0, 0] >= probed[0])
         state = _State(level, probed, resolved + is_resolved, window, found)
         found = _read(state, runs, mode, flat, opposites_cancel)
-        stands = (level < 0) & ~window.counts.need_limit[-1, :2].any()
+        stands = (level < 0) & (window.counts.needed[-1, :2].sum() == 0)
         return state._replace(level=level + 1, found=[findings.settle(x, stands) for x in found])
 
     def going(state: _State) -> jax.Array:
@@ -121,11 +121,10 @@ def sweep(runs: Runs, mode: Mode, flat: Arrays, taken: Arrays, opposites_cancel:
 def _evidence(state: _State, runs: Runs, mode: Mode) -> Evidence:
     window, step = state.window, jnp.asarray(STEPS)[state.level]
     has_moved, is_complete = window.moved[-1] >= state.probed
-    counts, gap = has_moved & (state.level >= TERMS - 1), limits.extrapolate(window.distances)
+    gap = limits.extrapolate(window.distances)
     return Evidence(
-        counts=counts,
-        is_complete=is_complete,
-        may_differ=counts & (window.moved[0, 0] >= state.probed[0]) & (step < 1),
+        rank=jnp.where(state.level < TERMS - 1, 0, 1 + has_moved.astype(jnp.int8) + (has_moved & is_complete)).astype(jnp.int8),
+        may_differ=(state.level >= TERMS - 1) & (window.moved[0, 0] >= state.probed[0]) & (step < 1),
         # From afar, `tanh(norm(v)) * v / norm(v)` looks like `v / norm(v)`. A true corner shows as soon as
         # rounding allows, and that can be too late as well, as for `v = x**2 - 1e6`.
         is_far=(state.resolved > 3) | ((step > 1e-7) & (step * runs.largest_argument > 0.05)),
