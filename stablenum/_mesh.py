@@ -41,6 +41,17 @@ def largest(tree: Any, axes: tuple[Any, ...]) -> Any:
     return lax.pmax(vary(tree), axes) if axes else tree
 
 
+def on_any_shard(flag: jax.Array) -> jax.Array:
+    """Makes a decision that all shards take alike, as they must where a branch holds collectives."""
+    axes = manual_axes()
+    return largest(flag.astype(np.int32), axes) > 0 if axes else flag
+
+
+def sum_over_shards(tree: Any) -> Any:
+    axes = manual_axes()
+    return lax.psum(vary(tree), axes) if axes else tree
+
+
 def spread_like(x: Any, like: Any, dims: tuple[int, ...] | None = None) -> jax.Array:
     """Broadcasts `x` to the shape and the explicit sharding of `like`, an array or an abstract value."""
     have = jax.typeof(x)

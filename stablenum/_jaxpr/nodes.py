@@ -15,7 +15,8 @@ import jax
 from jax.extend import core
 
 from stablenum import _compat
-from stablenum._primitives import UNKNOWN, Kind, Op, op_of
+from stablenum._primitives import UNKNOWN, Edge, Kind, Op, op_of
+from stablenum._tree import is_inexact
 
 # JAX's own annotations for these hide the shapes and dtypes, so the names are only for the reader.
 Equation = Any  # A `JaxprEqn`.
@@ -131,6 +132,13 @@ class Node:
         if self.name == "bitcast_convert_type" and eqn.invars[0].aval.shape == eqn.outvars[0].aval.shape:
             return op_of("copy" if eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype else "bitcast-each")
         return op_of(self.name)
+
+    @property
+    def edges(self) -> tuple[Edge, ...]:
+        """The singular points of its float operands."""
+        if self.name == "integer_pow" and self.eqn.params["y"] >= 0:
+            return ()
+        return tuple(edge for edge in self.op.edges if is_inexact(self.eqn.invars[edge.operand].aval))
 
     @functools.cached_property
     def bodies(self) -> list[Body]:

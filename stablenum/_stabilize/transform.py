@@ -11,10 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 
+from stablenum import _compat
 from stablenum._jaxpr.evaluate import Evaluator
 from stablenum._jaxpr.nodes import Body, Node
-from stablenum._stabilize import effects, misuse, prepare, shortcut
-from stablenum._stabilize.names import NEED_LINEARIZE
+from stablenum._primitives import NEED_LINEARIZE
+from stablenum._stabilize import effects, inner, misuse, prepare, shortcut
 from stablenum._stabilize.program import Outcome, Program
 from stablenum._stabilize.rules import Arrays, Flat, placed
 from stablenum._step import flatten
@@ -49,7 +50,8 @@ class _Closure:
         return [jnp.asarray(x) for x in _Plain().run(*self.body(operands))]
 
     def careful(self, *operands: jax.Array) -> Outcome:
-        return prepare.careful(*self.body(operands))
+        body, args = self.body(operands)
+        return (inner if inner.holds_derivative(body) else prepare).careful(body, args)
 
 
 def _evaluate(jaxpr: Any, args: Sequence[jax.Array]) -> Arrays:
@@ -70,7 +72,7 @@ def _evaluate(jaxpr: Any, args: Sequence[jax.Array]) -> Arrays:
         closure.plain,
         closure.careful,
         len(operands),
-        can_fail=prepare.holds_derivative(body),
+        can_fail=inner.holds_derivative(body),
         has_refs=any(effects.is_ref_type(var.aval) for node in body.walk() for var in node.eqn.outvars),
         linearize=any(node.name in NEED_LINEARIZE for node in body.walk()),
         avals=tuple(jaxpr.out_avals),
@@ -86,12 +88,17 @@ def stabilize(fn: Callable[P, R]) -> Callable[P, R]:
     """Returns a function with the values of `fn` and with its singular and leaking derivatives repaired.
 
     Differentiate the result: `jax.grad(sn.stabilize(loss))`. Where JAX's derivative is finite, it stays as it
-    is. At a singular point of the formula it becomes the limit of the derivative, or has a zero slope if
-    there is no limit. A branch that `where` drops leaks nothing. A value that is not finite, and a gradient
-    that truly overflows, stay visible.
+    is. Elsewhere it becomes the true derivative, which is found as a limit at nearby arguments. An operation
+    that has no derivative, such as a norm at 0, gets a zero slope, and a branch that `where` discards adds
+    nothing. Where `stabilize` cannot tell, the NaN stays. So do the derivative of a value that is not
+    finite, and a gradient that truly overflows.
 
     Args:
       fn: any function that JAX can trace. It may take pytrees, non-arrays and NNX modules.
+
+    Raises:
+      TypeError: in a call, if `fn` is itself a derivative or a NumPyro model, returns nothing, or returns
+        arrays inside an object that is not a pytree.
 
     Examples:
       >>> import jax, jax.numpy as jnp, stablenum as sn
@@ -113,9 +120,11 @@ def stabilize(fn: Callable[P, R]) -> Callable[P, R]:
         arguments, objects = flatten.gather(args, kwargs)
         # Only tracers need to be inputs. All else stays as concrete as `fn` may need it to be.
         layout, arrays = flatten.partition(arguments, lambda x: isinstance(x, jax.core.Tracer))
+        recorded = _compat.recorded_numpyro_sites()
         jaxpr, (_, results) = jax.make_jaxpr(
             functools.partial(flatten.call_flat, fn, layout), return_shape=True
         )(arrays)
+        misuse.check_results(results.layout, layout, _compat.recorded_numpyro_sites() > recorded)
         misuse.check_order(Body(jaxpr), arrays)
         with source_info_util.transform_name_stack(misuse.TRANSFORM):
             return results.deliver(_evaluate(jaxpr, arrays), objects)
