@@ -6,7 +6,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from stablenum._run import launch
 from stablenum._text import printable, say
@@ -35,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     forms = command.add_mutually_exclusive_group()
     forms.add_argument("--json", dest="form", action="store_const", const="json", help="print JSON")
     forms.add_argument("--html", dest="form", action="store_const", const="html", help="print a page")
+    forms.add_argument("--patch", dest="form", action="store_const", const="patch", help="print its patch")
     command.set_defaults(form="text", run=_show)
     summary = "Test stablenum's promises on the present backend, and print a table for a bug report."
     commands.add_parser("check", help=summary, description=summary).set_defaults(run=_check)
@@ -50,6 +51,8 @@ def _show(options: argparse.Namespace) -> int:
     from stablenum import _api  # noqa: F401  It registers our pytrees, which a dump may hold.
     from stablenum._dump import read, show
 
+    if options.form == "patch":
+        return _show_patch(read.open_dump(options.dump).report)
     form = {"text": show.as_text, "json": show.as_json, "html": show.as_html}[options.form]
     try:
         opened = read.open_dump(options.dump)
@@ -59,6 +62,16 @@ def _show(options: argparse.Namespace) -> int:
     except MemoryError:
         raise ValueError("The arrays do not fit in this host's memory. Pass --no-arrays.") from None
     print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
+    return 0
+
+
+def _show_patch(report: Any) -> int:
+    if not report.patch:
+        raise ValueError(f"This dump has no patch. {report.trial.words} Without --patch, you get its report.")
+    # A dump may come from anyone, so a terminal gets no control characters. `git apply` needs every byte.
+    lines = report.patch.split("\n")
+    sys.stdout.buffer.write("\n".join(map(printable, lines) if sys.stdout.isatty() else lines).encode())
+    sys.stdout.flush()
     return 0
 
 

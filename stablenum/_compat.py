@@ -136,6 +136,11 @@ def takes_derivative(function: str) -> bool:
     return function.rpartition(".")[2] in ("grad_f", "grad_f_aux", "value_and_grad_f", "jacfun")
 
 
+def starts_derivative(function: str) -> bool:
+    """Tells the functions of JAX's through which every derivative calls the user's function."""
+    return takes_derivative(function) or function in ("vjp", "_vjp", "jvp", "_jvp", "linearize")
+
+
 def is_being_differentiated(x: object) -> bool:
     return type(x).__name__ in ("JVPTracer", "LinearizeTracer")
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from stablenum._guard import bad_outputs, donation, examples, foreign_errors, spikes, strict, why
+from stablenum._guard import bad_outputs, donation, examples, foreign_errors, patching, spikes, strict, why
 from stablenum._guard.calls import Dispatched, Outcome, StepRaised
 from stablenum._guard.evidence import Dumps, Saved
+from stablenum._guard.plan import Plan
 from stablenum._guard.recorder import Recorder
 from stablenum._guard.runner import Runner
 from stablenum._guard.settings import Settings
 from stablenum._guard.trials import Trials
+from stablenum._jaxpr.nodes import Node
 from stablenum._mesh import shared_mesh
 from stablenum._replay.clock import Clock
 from stablenum._replay.host.loop_log import LoopLog
@@ -49,6 +51,7 @@ class Investigation:
         self._saved: Saved | None = None
         self._recurs = True
         self._loop: LoopLog | None = None
+        self._fault: tuple[Plan, Node | None] | None = None
         self._start_clock()
 
     def _start_clock(self) -> None:
@@ -190,10 +193,11 @@ class Investigation:
         plan = self._runner.plan_in_use(call)
         # A search that one process started later, on its own, would wait for the others for ever.
         finds_masked = finds_masked or self._clock.mesh is not None
-        report, intended, self._loop = plan.explainer.explain(
+        report, intended, self._loop, node = plan.explainer.explain(
             call.replay_inputs, failure, finds_masked, self._clock
         )
         plan.infinities.intend(intended)
+        self._fault = plan, node
         return report
 
     def _why_inputs_are_gone(self, failure: Failure) -> str:
@@ -211,6 +215,11 @@ class Investigation:
     def _add_reasons(self, report: Report, fails: examples.Fails) -> None:
         plan, if_sure = self._call.plan, fails if self._recurs else None
         why.add_reasons(report, plan, self._trials, if_sure, self._recorder, self._loop)
+        if self._fault and report.origins and self._recurs:
+            plan, node = self._fault
+            report.trial = patching.trial_of(
+                report, node, self._runner.step, plan, self._call.flat, self._clock
+            )
 
     def _error_with_reasons(self, report: Report, fails: examples.Fails) -> NonFiniteError | None:
         call, trials = self._call, self._trials

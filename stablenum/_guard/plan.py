@@ -12,6 +12,8 @@ from jax.experimental import checkify
 from stablenum._guard import monitor
 from stablenum._guard.batches import HealthyBatch
 from stablenum._guard.infinities import Infinities
+from stablenum._jaxpr.nodes import Node
+from stablenum._patch.judge import Judge
 from stablenum._replay.search import Explainer
 from stablenum._report.history import LOSS, Outputs
 from stablenum._step.losses import loss_positions
@@ -31,6 +33,7 @@ class Plan:
     def __init__(self, step: TracedStep, frozen: Snapshot) -> None:
         self.step, self.frozen = step, frozen
         self.explainer, self.infinities, self.healthy = Explainer(step), Infinities(step), HealthyBatch()
+        self.judges: dict[Node | None, Judge] = {}  # By the fault whose patch they check.
         self._monitored: dict[tuple[Check, ...], Callable[..., Any]] = {}
 
     @functools.cached_property

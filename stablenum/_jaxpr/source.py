@@ -74,9 +74,10 @@ def is_machinery(file: str) -> bool:
     return _compat.is_tracing_module(module) or module.startswith(others)
 
 
-def _codes(node: Node) -> list[tuple[types.CodeType, int]]:
+def codes(node: Node) -> list[tuple[types.CodeType, int]]:
+    """Returns the code and the instruction of each frame of the node's equation, innermost first."""
     traceback = node.eqn.source_info.traceback
-    codes = list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
+    found = list(zip(*traceback.raw_frames(), strict=True)) if traceback else []
     if (
         node.parent
         and node.parent.name == "jit"
@@ -84,9 +85,9 @@ def _codes(node: Node) -> list[tuple[types.CodeType, int]]:
     ):
         # A function of JAX that was first traced while a jaxpr was being evaluated has the frames of that
         # jaxpr's equation, and JAX caches them for every later caller.
-        files = (code.co_filename for code, _ in reversed(codes) if not is_machinery(code.co_filename))
-        return codes if _is_jax(next(files, jax.__file__)) else []
-    return codes
+        files = (code.co_filename for code, _ in reversed(found) if not is_machinery(code.co_filename))
+        return found if _is_jax(next(files, jax.__file__)) else []
+    return found
 
 
 @functools.cache
@@ -99,17 +100,17 @@ def own_frames(node: Node) -> list[Frame]:
     traceback = node.eqn.source_info.traceback
     return [
         Frame(c.co_filename, traceback.code_addr2line(c, address), c.co_qualname)
-        for c, address in _codes(node)
+        for c, address in codes(node)
     ]
 
 
 def frames_outside_jax(node: Node) -> tuple[tuple[types.CodeType, int], ...]:
     """Returns what tells one call of JAX from another. An equation and its derivative share it."""
-    return tuple(frame for frame in _codes(node) if not _is_jax(frame[0].co_filename))
+    return tuple(frame for frame in codes(node) if not _is_jax(frame[0].co_filename))
 
 
 def is_called_by_user(node: Node) -> bool:
-    return any(module_of(code.co_filename) is None for code, _ in _codes(node))
+    return any(module_of(code.co_filename) is None for code, _ in codes(node))
 
 
 def is_in_users_rule(node: Node | None) -> bool:
@@ -146,7 +147,7 @@ def stack(node: Node | None) -> list[Frame]:
     frames: list[Frame] = []
     wraps_library = False
     for level in node.lineage() if node else ():
-        for frame, (code, _) in zip(own_frames(level), _codes(level), strict=True):
+        for frame, (code, _) in zip(own_frames(level), codes(level), strict=True):
             package = package_of(frame)
             if not is_machinery(frame.file) and not (wraps_library and package and _forwards(code)):
                 frames.append(frame)

@@ -65,6 +65,7 @@ class Explanation(NamedTuple):
     report: Report
     intended: frozenset[Check] = frozenset()  # Their infinities are mere copies, and no failure.
     loop: LoopLog | None = None  # That of the outermost loop around the origin.
+    node: Node | None = None  # The operation of the first origin.
 
 
 @contextlib.contextmanager
@@ -72,6 +73,17 @@ def undisturbed() -> Iterator[None]:
     """Lifts, in this thread, the user's settings that would stop our own NaNs and transfers."""
     with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
         yield
+
+
+def as_at_the_call() -> Callable[..., Any]:
+    """Returns a way to call a function later or in another thread, with the settings that hold now."""
+    mesh, x64, device = jax.sharding.get_mesh(), jax.config.jax_enable_x64, jax.config.jax_default_device
+
+    def call(fn: Callable[..., T], *args: object) -> T:
+        with undisturbed(), jax.set_mesh(mesh), jax.enable_x64(x64), jax.default_device(device):
+            return fn(*args)
+
+    return call
 
 
 class Explainer:
@@ -123,8 +135,7 @@ class OriginSearch:
         self._memory = Memory()
         self._for_masked: HostFindings | None = None
         self._known: Explanation | None = None
-        self._mesh, self._x64 = jax.sharding.get_mesh(), jax.config.jax_enable_x64
-        self._device = jax.config.jax_default_device
+        self._as_at_the_call = as_at_the_call()
 
     def run(self) -> Explanation:
         try:
@@ -135,18 +146,7 @@ class OriginSearch:
             return known
 
     def _timed(self, search: Callable[[], T]) -> T:
-        """The search may run later or in another thread, where the caller's settings do not hold."""
-
-        def as_at_the_call() -> T:
-            with (
-                undisturbed(),
-                jax.set_mesh(self._mesh),
-                jax.enable_x64(self._x64),
-                jax.default_device(self._device),
-            ):
-                return search()
-
-        return self.timer.run(as_at_the_call)
+        return self.timer.run(functools.partial(self._as_at_the_call, search))
 
     def _out_of_time(self) -> str:
         return (
@@ -301,7 +301,7 @@ class OriginSearch:
             )
             found = Report(outputs=outputs, origins=origins, notes=notes, masked=masked, steered=steered)
             found.first_bad = {} if origins else dict(self.failure.firsts)
-            return Explanation(found, intended, log)
+            return Explanation(found, intended, log, faults[0].site.node if faults else None)
 
         if not self.finds_masked:
             self.failure = self.failure._replace(recurs=None)  # It holds the call, and the report holds this.

@@ -12,7 +12,8 @@ from stablenum._report import render
 from stablenum._report.diagnosis import Action, Cause, Fix, in_words  # noqa: F401
 from stablenum._report.history import History
 from stablenum._report.origin import DECIDED, Origin
-from stablenum._report.page import Code, Folded, Heading, Page, Paragraph, Part, Rows, Tone, labelled
+from stablenum._report.page import Code, Folded, Heading, Page, Part, Rows, Tone, labelled
+from stablenum._report.trial import Trial
 from stablenum._report.validation import check_json
 
 FORMAT_VERSION = 1
@@ -74,11 +75,12 @@ class Report:
         first_bad: dict[str, tuple[int, ...]] | None = None,
         names: dict[str, str] | None = None,
         spike: Spike | None = None,
+        trial: Trial | Callable[[], Trial] = Trial(),  # noqa: B008  It is frozen.
     ) -> None:
         self.outputs, self.origins, self.notes, self.step = outputs, origins, notes, step
         self.examples, self.examples_note, self.history = examples, examples_note, history
         self._masked, self._steered, self.first_bad = masked, steered, first_bad or {}
-        self.names, self.spike = names or {}, spike
+        self.names, self.spike, self._trial = names or {}, spike, trial
 
     @property
     def masked(self) -> tuple[Origin, ...]:
@@ -103,6 +105,28 @@ class Report:
         return self._steered
 
     @property
+    def trial(self) -> Trial:
+        """The outcome of the search for a patch. Its `words` give the evidence, or say why there is none.
+
+        That search runs when this or `patch` is first read, or the report is printed or stored.
+        """
+        if callable(self._trial):
+            self._trial = self._trial()
+        return self._trial
+
+    @trial.setter
+    def trial(self, trial: Trial | Callable[[], Trial]) -> None:
+        self._trial = trial
+
+    @property
+    def patch(self) -> str | None:
+        """An edit of your source that cures this call, as a unified diff, or None.
+
+        The edited step has been run on the failing inputs, and agrees with the unedited one in float64.
+        """
+        return self.trial.patch
+
+    @property
     def ok(self) -> bool:
         """Whether every output is finite and no update was skipped. A spike is not ok, nor a steered call."""
         return not (self.outputs or self.origins or self.spike)
@@ -123,6 +147,8 @@ class Report:
         extras |= {
             "history": self.history and self.history.to_dict(),
             "spike": self.spike and vars(self.spike),
+            "patch": self.patch,
+            "trial": self.trial.words and {"words": self.trial.words, "replacement": self.trial.replacement},
         }
         fields |= {name: value for name, value in extras.items() if value}
         return {"format_version": FORMAT_VERSION, **origins.to_json(fields)}
@@ -141,7 +167,10 @@ class Report:
         try:
             check_json(data, Report, __name__)
             check_json(data.get("causes", {}), dict[str, list[origins.StoredCause]], __name__)
+            check_json(data.get("patch"), str | None, __name__)
+            trial = data.get("trial", {})
             return cls(
+                trial=Trial(trial.get("words", ""), tuple(trial.get("replacement", ())), data.get("patch")),
                 outputs=tuple(data["outputs"]),
                 origins=_origins(data, "origins"),
                 masked=_origins(data, "masked"),
@@ -173,7 +202,7 @@ class Report:
     def _repr_html_(self) -> str:
         return self.page().html()
 
-    # The layout. Printing must not start a replay, so it leaves out what has not been searched for yet.
+    # The layout. It leaves out masked and steering faults unless they have been searched for already.
 
     def page(self) -> Page:
         """Lays the report out, for `str` and for a notebook."""
@@ -183,9 +212,7 @@ class Report:
             Rows(self._rows()),
         ]
         parts += [self.history.picture()] if self.history else []
-        parts.append(
-            Paragraph("Fix", origin.hint if origin else in_words(self.spike.fixes if self.spike else ()))
-        )
+        parts += self.trial.parts(origin.hint if origin else in_words(self.spike.fixes if self.spike else ()))
         frames = [f"{render.place(f.file, f.line)} in {f.function}" for f in (origin.stack if origin else ())]
         tone = (
             Tone.BAD

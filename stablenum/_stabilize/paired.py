@@ -78,9 +78,14 @@ class PairedRerun(PairedControl):
         """
         slopes, operands = self._traced.slopes(node), list(map(near, boxes))
         if node.op.kind is not Kind.ELEMENTWISE or not slopes:
-            unknown = [x * np.nan if i in slopes and isinstance(boxes[i], Pair) else x for i, x in enumerate(operands)]
+            unknown = [
+                x * np.nan if i in slopes and isinstance(boxes[i], Pair) else x
+                for i, x in enumerate(operands)
+            ]
             return self._apply(node, unknown, {})
-        is_zero = [widen(x) == 0 for i, x in enumerate(operands) if i not in slopes or not isinstance(boxes[i], Pair)]
+        is_zero = [
+            widen(x) == 0 for i, x in enumerate(operands) if i not in slopes or not isinstance(boxes[i], Pair)
+        ]
         (out,) = bind_promoted(node, operands)
         return [products.without(out * np.nan, functools.reduce(operator.or_, is_zero, False))]
 

@@ -98,7 +98,10 @@ def _attempt(
     counted = jnp.where(mode.flattens, np.int8(Status.SETTLED), np.int8(~Status.UNKNOWN))
     latest = list(map(findings.conclude, found))
     statuses = [jnp.where(has(new, counted), new, old) for new, old in zip(latest, statuses, strict=True)]
-    results = [jnp.where(new == Status.SETTLED, x.limit, old) for new, x, old in zip(latest, found, results, strict=True)]
+    results = [
+        jnp.where(new == Status.SETTLED, x.limit, old)
+        for new, x, old in zip(latest, found, results, strict=True)
+    ]
     return _next_attempt(number, statuses), statuses, results
 
 

@@ -179,11 +179,15 @@ class TracedStep:
         return bool(shows or self.holds("check") or effects.recordable(self.body))
 
     @functools.cached_property
-    def modules(self) -> frozenset[str]:
-        """The modules of installed packages whose code the trace went through."""
+    def files(self) -> frozenset[str]:
+        """The files whose code the trace went through."""
         tracebacks = {id(t): t for node in self.nodes if (t := node.eqn.source_info.traceback)}
-        files = {code.co_filename for traceback in tracebacks.values() for code in traceback.raw_frames()[0]}
-        return frozenset(filter(None, map(source.module_of, files)))
+        return frozenset(code.co_filename for each in tracebacks.values() for code in each.raw_frames()[0])
+
+    @property
+    def modules(self) -> frozenset[str]:
+        """The modules of installed packages among them."""
+        return frozenset(filter(None, map(source.module_of, self.files)))
 
     @functools.cached_property
     def differentiates(self) -> bool:

@@ -202,7 +202,7 @@ class Trail:
             chosen = 1 + int(behind[0].value)
             behind = {chosen: behind[chosen]}
         numbers = tuple(_plain(b.value, node.eqn.invars[i].aval) for i, b in behind.items()) if each else ()
-        if sought == "zero" and _has_lost_constant(node):
+        if sought == "zero" and node.eqn.invars and _has_lost_constant(node):
             return _as(here, "lost constant")
         # In a product, one zero is enough.
         needs_one = each or op.kind is Kind.MOVE or (sought == "zero" and op.underflows)
