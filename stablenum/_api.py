@@ -41,6 +41,7 @@ from stablenum._optax.clipping import safe_clip_by_global_norm
 from stablenum._optax.health import HealthState, health, record_health
 from stablenum._optax.skipping import SkipNonfiniteState, ZeroNonfiniteState, skip_nonfinite, zero_nonfinite
 from stablenum._optax.spikes import SkipSpikesState, skip_spikes
+from stablenum._precision import Precision, RoundingOrigin, precision
 from stablenum._ranges import Range, Ranges, ranges
 from stablenum._report.history import History
 from stablenum._report.origin import Origin
@@ -58,9 +59,11 @@ __all__ = [
     "History",
     "NonFiniteError",
     "Origin",
+    "Precision",
     "Range",
     "Ranges",
     "Report",
+    "RoundingOrigin",
     "SkipNonfiniteState",
     "SkipSpikesState",
     "SpikeWarning",
@@ -74,6 +77,7 @@ __all__ = [
     "health",
     "init_batch_stats",
     "load_dump",
+    "precision",
     "ranges",
     "record_health",
     "safe_angle",

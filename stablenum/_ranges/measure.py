@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from stablenum._guard.guard import Guard
+from stablenum._guard.guard import step_of
 from stablenum._jaxpr import phases, source
 from stablenum._jaxpr.nodes import Node
 from stablenum._jaxpr.sites import holds_floats
@@ -23,10 +23,7 @@ from stablenum._ranges.results import Ranges
 from stablenum._ranges.rows import Range
 from stablenum._replay.replay import Replay
 from stablenum._replay.search import undisturbed
-from stablenum._step.flatten import Inputs
-from stablenum._step.policy import Policy
-from stablenum._step.step import Step, Untraceable
-from stablenum._step.traced import TracedStep
+from stablenum._step.single import trace_call
 
 
 def ranges(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ranges:
@@ -57,9 +54,9 @@ def ranges(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ranges:
       >>> first.scope, first.primitive, round(first.largest)
       ('scores', 'exp', 162755)
     """
-    step, arrays = _trace(fn.__wrapped__ if isinstance(fn, Guard) else fn, (args, kwargs))  # type: ignore[attr-defined]
+    step, call = trace_call("ranges", step_of(fn), (args, kwargs))
     with undisturbed():
-        replay, arrays = Replay(step), step.placement.put(arrays)
+        replay, arrays = Replay(step), step.placement.put(call.arrays)
         meter = Meter(step.placement.compiler_options, arrays)
         given = inputs.find(replay.body, arrays, step.input_paths, meter)
         masks = Masks({id(each.value): each.mask for each in given})
@@ -70,31 +67,6 @@ def ranges(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ranges:
     rows = dict(_rows(replay, masks, run.totals))
     remarks = tuple(notes.about(replay, probes, run.totals, rows))
     return Ranges(tuple(rows.values()), remarks, tuple(inputs.rows(given, rows)))
-
-
-def _trace(fn: Callable[..., Any], given: Inputs) -> tuple[TracedStep, list[Any]]:
-    step = Step(fn, Policy())
-    inside = TypeError(
-        "`ranges` reads its results on the host, so it cannot run inside jax.jit, grad, vmap or scan. "
-        "Put it outermost, as in sn.ranges(jax.jit(step), *args)."
-    )
-    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given)):
-        raise inside
-    call = step.flatten(step.bind(*given))
-    if any(isinstance(x, jax.ShapeDtypeStruct) for x in call.arrays):
-        raise TypeError("`ranges` measures values, and a ShapeDtypeStruct has none. Pass real arrays.")
-    try:
-        if not call.layout.is_hashable():
-            raise Untraceable("an argument that is no array and not hashable")
-        traced = step.trace(call.layout, call.arrays)
-    except Untraceable as obstacle:
-        raise TypeError(
-            "`ranges` needs a trace of the step. Give it the part that jax.jit can trace, before that is "
-            f"compiled. That is because {obstacle}"
-        ) from obstacle.__cause__
-    if any(isinstance(x, jax.core.Tracer) for x in traced.body.consts):
-        raise inside
-    return traced, traced.with_ref_values(call).arrays
 
 
 def _probes(replay: Replay, masks: Masks, node: Node) -> list[Probe]:

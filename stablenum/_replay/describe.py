@@ -56,7 +56,7 @@ def describe(replay: Replay, fault: Fault) -> Origin:
     depth = source.user_depth(frames)
     user = None if depth is None else frames[depth]
     library = frames if depth is None else frames[depth + 1 :]
-    via = _via(library)
+    via = public_functions(library)
     value, *operands = read.numbers() or [math.nan]
     index, shard = position(site, int(read.element), fault.sharding)
     is_input = site.kind in ("argument", "closure")
@@ -94,7 +94,7 @@ def describe(replay: Replay, fault: Fault) -> Origin:
         details.setdefault(
             "Operands", "finite ones reach " + " and ".join(map(render.number, facts.operands))
         )
-    if inner := _library_line(library):
+    if inner := library_line(library):
         details["Inside"] = inner
     if fault.became_nan_at and value == value:
         details["Spread"] = "became NaN" + at(replay, fault.became_nan_at)
@@ -124,7 +124,7 @@ def describe(replay: Replay, fault: Fault) -> Origin:
     )
 
 
-def _library_line(library: Sequence[Frame]) -> str | None:
+def library_line(library: Sequence[Frame]) -> str | None:
     """Quotes the innermost line of an installed library that is not JAX itself."""
     for frame in reversed(library):
         if source.package_of(frame) not in ("jax", "jaxlib", "numpy", "stablenum"):
@@ -196,7 +196,7 @@ def function_name(frame: Frame) -> str:
     return "" if name.startswith(("<", "__")) else name.removesuffix("_jvp").lstrip("_")
 
 
-def _via(library: Sequence[Frame]) -> tuple[str, ...]:
+def public_functions(library: Sequence[Frame]) -> tuple[str, ...]:
     """Names the public functions on the way: the first, and the last few."""
     names = []
     for frame in library:

@@ -22,6 +22,12 @@ class Cause(enum.StrEnum):
     SINGULAR_DERIVATIVE = "singular derivative"
     OUTSIDE_DOMAIN = "outside the domain"
     INFINITE_OPERAND = "infinite operand"
+    CANCELLATION = "cancellation"
+    SMALL_TERM = "small term lost"
+    LARGE_ARGUMENT = "large argument"
+    DEFAULT_PRODUCT = "default product"
+    FLIPPED_CHOICE = "flipped choice"
+    ROUNDING = "rounding"
     UNKNOWN = "unknown"
 
 

@@ -45,12 +45,14 @@ class Roles(NamedTuple):
       batched: the positions of the data that share the batch's leading axis.
       batch_size: the length of that axis, or 0 if there is no such data.
       updates: by position, for each result that is the new value of an input, that input.
+      from_gradient: the positions of the results that are a gradient, or are computed from one.
     """
 
     of: tuple[Role, ...]
     batched: tuple[int, ...]
     batch_size: int
     updates: Mapping[int, int] = {}
+    from_gradient: frozenset[int] = frozenset()
 
     @classmethod
     def given(cls, roles: Sequence[Role], shapes: Sequence[tuple[int, ...]]) -> Roles:
@@ -184,7 +186,8 @@ class _Guess:
             roles = [Role.PARAMETER if _PARAMETER_NAMES.search(self.paths[0]) else Role.DATA]
         guess = Roles.given(roles, self.shapes)
         roles = [Role.FIXED if self._is_table(i, guess) else role for i, role in enumerate(roles)]
-        return Roles.given(roles, self.shapes)._replace(updates=self._updates(roles))
+        late = frozenset(j for j, out in enumerate(self.outs) if out.is_gradient)
+        return Roles.given(roles, self.shapes)._replace(updates=self._updates(roles), from_gradient=late)
 
     def _updates(self, roles: Sequence[Role]) -> dict[int, int]:
         """A new weight also continues Adam's moments, so the results with the fewest choices go first."""

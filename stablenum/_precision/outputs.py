@@ -1,0 +1,144 @@
+"""What each output is compared with: its value in float64, or for state the change that the step makes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import os
+import re
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from stablenum._jaxpr import dataflow
+from stablenum._jaxpr.nodes import Aval, Node, Value
+from stablenum._primitives import Kind
+from stablenum._step.roles import Role, Roles, is_key
+from stablenum._step.traced import TracedStep
+from stablenum._tree import is_inexact
+
+_STATE_NAMES = re.compile(r"(\b|_)(ema|avg|average|running|target|total|acc|accumulator|clock)(\b|_)")
+
+
+def norm(x: np.ndarray) -> float:
+    """An infinity that both runs share, as in a mask, leaves a NaN in their difference. It adds nothing."""
+    found = float(np.linalg.norm(x.ravel()))
+    return found if math.isfinite(found) else float(np.linalg.norm(x[np.isfinite(x)]))
+
+
+def ratio(error: float, size: float) -> float:
+    return error / size if size else math.inf if error else 0.0
+
+
+@dataclasses.dataclass(eq=False)
+class Output:
+    """One result of the step.
+
+    Attributes:
+      true: its value in float64.
+      updates: for state, the position of the input that it is the new value of.
+      before: that input, or else 0.
+      parameter: for a gradient and what is computed from one, the position of the parameter that it is for.
+      tree: the path of the tree that has one such output for each parameter.
+    """
+
+    position: int
+    path: str
+    dtype: np.dtype
+    true: np.ndarray
+    updates: int | None = None
+    before: np.ndarray | float = 0.0
+    parameter: int | None = None
+    tree: str | None = None
+
+    @property
+    def is_float(self) -> bool:
+        return is_inexact(self)
+
+    @property
+    def change(self) -> np.ndarray:
+        return self.true - self.before
+
+    @functools.cached_property
+    def size(self) -> float:
+        return norm(self.change)
+
+    def error(self, value: np.ndarray) -> float:
+        """Integers may be labels, so for them it is at most the share of the elements that differ."""
+        difference = value - self.true.astype(np.result_type(self.true, float), copy=False)
+        if not np.isfinite(difference).all() and (np.isfinite(self.true) & ~np.isfinite(value)).any():
+            return math.inf
+        error = ratio(norm(difference), self.size)
+        return error if self.is_float else min(error, float(np.mean(difference != 0)))
+
+
+def describe(
+    step: TracedStep, roles: Roles, inputs: Sequence[Value], true: Sequence[np.ndarray]
+) -> list[Output]:
+    avals = [atom.aval for atom in step.body.outvars]
+    compared = [j for j in step.heeded if true[j].size and not is_key(avals[j])]
+    outputs = [Output(j, step.results.paths[j], avals[j].dtype, true[j]) for j in compared]
+    sums = _Sums().run(step.body, [frozenset([i]) for i in range(len(inputs))])
+    by_name: dict[str, list[int]] = {}
+    for i in roles.positions(Role.PARAMETER):
+        by_name.setdefault(step.input_paths[i].rpartition("/")[2], []).append(i)
+    for output in filter(lambda output: output.is_float, outputs):
+        j = output.position
+        if j in roles.from_gradient:
+            _find_parameter(output, step.input_paths, by_name.get(output.path.rpartition("/")[2], []))
+        if j in roles.from_gradient and j in roles.updates:
+            output.updates = roles.updates[j]
+        else:
+            # `x + small` is no update of x unless x looks like state. It may be a residual layer, or a series.
+            fitting = (
+                i for i in sums[j] if inputs[i].shape == true[j].shape and inputs[i].dtype == output.dtype
+            )
+            changes = {
+                i: norm(true[j] - np.asarray(inputs[i])) for i in fitting if _is_state(step, roles, i, j)
+            }
+            near = [i for i in changes if changes[i] < norm(true[j])]
+            output.updates = min(near, key=changes.__getitem__, default=None)
+        output.before = 0.0 if output.updates is None else np.asarray(inputs[output.updates])
+    return outputs
+
+
+def _is_state(step: TracedStep, roles: Roles, i: int, j: int) -> bool:
+    path, paths = step.input_paths[i], step.results.paths
+    if _STATE_NAMES.search(path) or path == paths[j] or roles.of[i] in (Role.STATE, Role.OPTIMIZER):
+        return True
+    tail = path.partition("/")[2]
+    return len(paths) > 1 and (
+        i == j or roles.updates.get(j) == i or (bool(tail) and paths[j].endswith(f"/{tail}"))
+    )
+
+
+def _find_parameter(output: Output, paths: Sequence[str], candidates: Sequence[int]) -> None:
+    """`out/1/mu/dense/kernel` is for `params/dense/kernel`, with which it shares the longest ending."""
+    own = output.path.split("/")[::-1]
+    shared = {i: len(os.path.commonprefix([own, paths[i].split("/")[::-1]])) for i in candidates}
+    if shared:
+        output.parameter = max(shared, key=shared.__getitem__)
+        output.tree = "/".join(own[shared[output.parameter] :][::-1])
+
+
+class _Sums(dataflow.Forward[frozenset[int]]):
+    """Finds the inputs that are a term of each value, perhaps scaled, cast or clipped."""
+
+    def constant(self, value: Value, aval: Aval) -> frozenset[int]:
+        return frozenset()
+
+    def join(self, facts: Sequence[frozenset[int]]) -> frozenset[int]:
+        return frozenset().union(*facts)
+
+    def primitive(self, node: Node, facts: list[frozenset[int]]) -> list[frozenset[int]]:
+        if node.op.kind is Kind.IDENTITY and len(facts) == len(node.eqn.outvars):
+            return facts
+        sizes = [math.prod(getattr(atom.aval, "shape", ())) for atom in node.eqn.invars]
+        is_scaling = node.name in ("mul", "div") and (min(sizes) < max(sizes) or max(sizes) == 1)
+        passes = is_scaling or node.op.copies or node.name in ("add", "add_any", "sub", "scatter-add", "rem")
+        passes &= (
+            all(jnp.issubdtype(var.aval.dtype, jnp.inexact) for var in node.eqn.outvars) if passes else False
+        )
+        return [self.join(facts) if passes else frozenset()] * len(node.eqn.outvars)
