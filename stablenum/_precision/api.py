@@ -21,6 +21,7 @@ from stablenum._jaxpr.dataflow import Place
 from stablenum._jaxpr.nodes import Node, Value
 from stablenum._precision import causes, layers, outputs
 from stablenum._precision.excuses import Excuse, Excuses
+from stablenum._precision.nearby import Nearby
 from stablenum._precision.outputs import Output
 from stablenum._precision.result import Precision, RoundingOrigin
 from stablenum._precision.search import LineSearch
@@ -30,6 +31,7 @@ from stablenum._replay.replay import Replay
 from stablenum._replay.search import undisturbed
 from stablenum._report import render
 from stablenum._step.flatten import FlatCall
+from stablenum._step.roles import Role
 from stablenum._step.single import trace_call
 from stablenum._step.step import Step
 from stablenum._wide import WideProgram, WideStep, operations
@@ -115,12 +117,14 @@ class _Comparison:
                 "Give it a tolerance or a largest number of iterations."
             )
         self._outputs = outputs.describe(plan.step, plan.roles, self._inputs, self._true.outputs)
-        self._is_training = bool(plan.roles.from_gradient) and len(self._outputs) > 1
 
         def rerun(inputs: Sequence[Value]) -> list[np.ndarray]:
             return exact(wide.in_float64(inputs), most_trips=4 * self._true.trips + 100).outputs
 
-        self._excuses = Excuses(self._outputs, plan.roles, self._inputs, rerun, tolerance, _epsilon(wide))
+        nearby = Nearby(
+            rerun, self._inputs, self._outputs, plan.roles.positions(Role.PARAMETER), _epsilon(wide)
+        )
+        self._excuses = Excuses(self._outputs, nearby, tolerance)
         self._notes = list(self._limits())
 
     def of(self, real: dict[int, np.ndarray]) -> Precision:
@@ -160,18 +164,21 @@ class _Comparison:
     ) -> tuple[RoundingOrigin, ...]:
         """Returns the origins, and adds to `verdicts` the excuses that only trials can show."""
         wide, failing = self._wide, [output for output, excuse in verdicts.items() if not excuse]
-        search = LineSearch(wide, self._inputs, list(verdicts), self._excuses, self._true.trips)
+        # An excuse may rest on the other leaves of a tree, and on any output that has one.
+        needed = {*verdicts, *(leaf for output in verdicts for leaf in self._excuses.trees[output])}
+        compared = {output: error for output, error in errors.items() if output in needed}
+        search = LineSearch(wide, self._inputs, compared, failing, self._excuses, self._true.trips)
         flipped, flips = search.flips(failing)
         # Any rounding at all flips a near tie. That is normal in training, and for a metric such as an accuracy.
         if flips and flips.flipped <= max(2, self._tolerance * flips.total) and len(self._outputs) > 1:
-            if few := [output for output in flipped if self._is_training or output.true.size == 1]:
+            if few := [output for output in flipped if self._excuses.is_training or output.true.size == 1]:
                 verdicts |= dict.fromkeys(few, Excuse.FLIPS)
                 failing = [output for output in failing if output not in few]
                 self._notes.append(causes.in_words_of(flips))
         if not failing:
             return ()
         culprits = search.culprits(failing, flipped, flips)
-        self._notes += search.remarks(failing, errors)
+        self._notes += search.remarks(failing)
         if not culprits:
             return ()
         growths = causes.growths(wide, self._inputs, [each.node for each in culprits], search.most_trips)

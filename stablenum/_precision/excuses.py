@@ -9,107 +9,95 @@ from __future__ import annotations
 import collections
 import enum
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
-from stablenum._jaxpr.nodes import Value
+from stablenum._precision.nearby import Nearby
 from stablenum._precision.outputs import Output, norm, ratio
-from stablenum._step.roles import Role, Roles
-from stablenum._tree import is_inexact
+from stablenum._step.roles import Role
 
 Values = Mapping[Output, np.ndarray]
-_FLOAT64_NOISE = 2.0**-46  # A relative change of the inputs that draws the rounding of float64 anew.
-# The weights are one of a dozen things that a layer rounds, and a single number's noise varies by a factor of 3.
+# In tolerances. In sound bfloat16 transformers and convnets, single biases have gradients off by up to 20%.
+_ONE_LEAF = 3
+# The weights are one of a dozen things that a layer rounds, and a single number's noise varies threefold.
 _AS_MUCH = 8
-_DIRECTIONS = 2
 _FEW_ELEMENTS = 64  # So few can all be small by chance, as the gradient of an output bias often is.
 
 
 class Excuse(enum.StrEnum):
     ZERO = "zero but for rounding"
-    SMALL = "small beside the other parameters', and its error is noise"
-    SENSITIVE = "moved as much by the mere rounding of the weights"
+    MINOR = "a small part of a tree that is sound as a whole"
+    MOMENT = "an optimizer's moment has twice the tolerance, since a square doubles the gradient's error"
     OPTIMIZER = "the optimizer scales up noise where the gradient is near zero"
+    SENSITIVE = "rounding the weights alone moves it nearly as much"
     COMPENSATED = "another output carries what rounding has lost"
-    FLIPS = "rounding flips a few near ties, and no digits are lost"
+    FLIPS = "rounding flips a few near ties, and no digits that matter are lost"
+
+
+Verdicts = dict[Output, Excuse | None]
 
 
 class Excuses:
-    """Args:
-    run: runs the step in float64 on other inputs, and returns all its results.
-    epsilon: the spacing of the numbers to which products round their operands.
-    """
-
-    def __init__(
-        self,
-        outputs: Sequence[Output],
-        roles: Roles,
-        inputs: Sequence[Value],
-        run: Callable[[Sequence[Value]], list[np.ndarray]],
-        tolerance: float,
-        epsilon: float,
-    ) -> None:
-        self._outputs, self._roles, self._inputs, self._run = outputs, roles, inputs, run
-        self._tolerance, self._epsilon = tolerance, epsilon
-        self._moved: dict[tuple[float, bool, int], dict[Output, float]] = {}
-        trees = collections.defaultdict(list)
+    def __init__(self, outputs: Sequence[Output], nearby: Nearby, tolerance: float) -> None:
+        self._nearby, self._tolerance = nearby, tolerance
+        self.is_training = len(outputs) > 1 and any(output.from_gradient for output in outputs)
+        trees, self._moments = collections.defaultdict(list), collections.defaultdict(list)
         for output in outputs:
-            trees[output.tree or output].append(output)
-        self._typical = {
-            output: math.sqrt(sum(o.size**2 for o in tree) / sum(o.true.size for o in tree))
-            for tree in trees.values()
-            for output in tree
-        }
+            trees[output if output.tree is None else output.tree].append(output)
+            if output.role is Role.OPTIMIZER and output.from_gradient:
+                self._moments[output.parameter].append(output)
+        self.trees = {output: tree for tree in trees.values() for output in tree}
 
-    def sort(self, values: Values) -> dict[Output, Excuse | None]:
+    def sort(self, values: Values) -> Verdicts:
         """Returns the outputs that are beyond the tolerance, each with its excuse or None."""
         errors = {output: output.error(value) for output, value in values.items()}
-        beyond = [output for output in values if errors[output] > self._tolerance]
-        found: dict[Output, Excuse | None] = {}
-        for output in sorted(beyond, key=self._is_parameter):  # A parameter's depends on its moments'.
-            found[output] = self._excuse(output, values, errors[output], found) if output.is_float else None
-        return {output: found[output] for output in beyond}
-
-    def _role(self, output: Output) -> Role | None:
-        return None if output.updates is None else self._roles.of[output.updates]
-
-    def _is_parameter(self, output: Output) -> bool:
-        return self._role(output) is Role.PARAMETER
+        found: Verdicts = {output: None for output in values if errors[output] > self._tolerance}
+        # A parameter's excuse depends on those of its moments.
+        for output in sorted(found, key=lambda output: output.role is Role.PARAMETER):
+            if output.is_float and np.isfinite(values[output][np.isfinite(output.true)]).all():
+                found[output] = self._excuse(output, values, errors, found)
+        return found
 
     def _excuse(
-        self, output: Output, values: Values, error: float, found: Mapping[Output, Excuse | None]
+        self, output: Output, values: Values, errors: Mapping[Output, float], found: Verdicts
     ) -> Excuse | None:
-        value, is_late = values[output], output.position in self._roles.from_gradient
-        distance = norm(value - output.true)
-        if not np.isfinite(value[np.isfinite(output.true)]).all():
-            return None
-        if self._is_zero(output, distance):
+        value, error, tree = values[output], errors[output], self.trees[output]
+        distance, whole = norm(value - output.true), math.hypot(*(leaf.size for leaf in tree))
+        # The error of a typical element, beside the size of a typical element of the whole tree.
+        beside = ratio(distance, whole) * math.sqrt(sum(leaf.true.size for leaf in tree) / value.size)
+        is_small = beside <= self._tolerance
+        moments = self._moments[output.parameter] if output.role is Role.PARAMETER else []
+        if (is_small and error > 1e5) or any(found.get(moment) is Excuse.ZERO for moment in moments):
             return Excuse.ZERO
-        moments = [
-            o
-            for o in self._outputs
-            if self._role(o) is Role.OPTIMIZER and o.is_float and o.parameter == output.parameter
-        ]
-        moments = moments if self._is_parameter(output) else []
-        if any(found.get(moment) is Excuse.ZERO for moment in moments):
-            return Excuse.ZERO
-        is_small = distance / math.sqrt(value.size) <= self._tolerance * self._typical[output]
-        if is_small and self._has_no_gradient(output, distance):
+        if (
+            output.role is Role.OPTIMIZER
+            and beside <= self._tolerance / 10
+            and self._only_decays(output, distance)
+        ):
             return Excuse.ZERO
         if self._is_lost(output, value):
-            return Excuse.COMPENSATED if self._is_compensated(output, values) else None
+            if self._is_compensated(output, values):
+                return Excuse.COMPENSATED
+            return Excuse.ZERO if self._is_zero(output, distance) else None
+
+        most = self._tolerance * (2 if output.role is Role.OPTIMIZER else 1)
+        if error <= most:
+            return Excuse.MOMENT
         is_noise = not self._is_biased(output, value, error)
         if moments and all(found.get(moment, True) for moment in moments):
             if is_noise or any(moment in found for moment in moments):
                 return Excuse.OPTIMIZER
             is_small = True
         elif is_small and is_noise:
-            return Excuse.SMALL
-        may_be_chance = is_small or not is_late or value.size <= _FEW_ELEMENTS
-        if may_be_chance and self._roles.from_gradient and len(self._outputs) > 1:
-            moves = (self._move(output, self._epsilon / 2, True, seed) for seed in range(_DIRECTIONS))
+            return Excuse.MINOR
+        pooled = math.hypot(*(errors[leaf] * leaf.size for leaf in tree if leaf.size))
+        if error <= _ONE_LEAF * most and pooled <= most * whole:
+            return Excuse.MINOR
+        if self._is_zero(output, distance):
+            return Excuse.ZERO
+        if self.is_training and (is_small or not output.from_gradient or value.size <= _FEW_ELEMENTS):
+            moves = (self._nearby.by_rounded_weights(output, seed) for seed in range(2))
             return Excuse.SENSITIVE if any(distance <= _AS_MUCH * move for move in moves) else None
         return None
 
@@ -122,56 +110,40 @@ class Excuses:
     def _is_compensated(self, output: Output, values: Values) -> bool:
         """Kahan's summation keeps what each update loses in a second array, which is zero in float64."""
         lost, most = values[output] - output.true, self._tolerance * output.size
-        others = (values[o] - o.true for o in values if o is not output and o.true.shape == lost.shape)
+        others = (
+            values[o] for o in values if o.true.shape == lost.shape and norm(o.true) <= 1e-5 * output.size
+        )
         return any(min(norm(lost - kept), norm(lost + kept)) <= most for kept in others)
 
     def _is_biased(self, output: Output, value: np.ndarray, error: float) -> bool:
-        """Tells whether the true change comes out scaled. Noise lies nearly at a right angle to it."""
+        """Tells whether the true change comes out scaled. Noise lies nearly at a right angle to it.
+
+        The cosine of that angle is about 1 / sqrt(n), but up to 0.2 where the noise has a low rank.
+        """
         bias = ratio(abs(np.vdot(output.change, value - output.true).real), output.size**2)
         return bias > self._tolerance and bias > error * min(0.9, max(0.2, 4 / math.sqrt(value.size)))
 
-    def _has_no_gradient(self, output: Output, distance: float) -> bool:
-        """The moment of a gradient that is exactly zero only decays, whatever the weights are."""
-        is_moment = self._role(
-            output
-        ) is Role.OPTIMIZER and distance <= 0.1 * self._tolerance * self._typical[output] * math.sqrt(
-            output.true.size
+    def _only_decays(self, moment: Output, distance: float) -> bool:
+        """The moment of a gradient that is exactly zero does not depend on the weights."""
+        is_noise = (
+            distance > 0
+            and self._nearby.by_rounded_weights(moment, 0) <= 1e-4 * self._nearby.epsilon * moment.size
         )
-        return is_moment and self._move(output, self._epsilon / 2, True, 0) <= 1e-3 * self._epsilon * distance
+        return moment.from_gradient and is_noise
 
     def _is_zero(self, output: Output, distance: float) -> bool:
-        """An output is zero but for rounding if float64 gives noise too, or the inputs' last bits make all of it.
+        """An output is zero but for rounding if float64 gives noise too, or the inputs' last bits make it.
 
-        The second holds for a residual at a solution. It then grows as the inputs move away, in proportion or
+        The second holds for a residual at a solution. That grows as the inputs move away, in proportion or
         with the square, which the sine of a large angle and the exponential of a large sum do not.
         """
         size = min(output.size, norm(output.true))
-        if size <= 1e-5 * distance and (
-            not size or self._move(output, _FLOAT64_NOISE, None, 0) >= 0.1 * size
-        ):
+        if size <= 1e-5 * distance and (not size or self._nearby.by_float64_noise(output) >= size / 10):
             return True
-        for seed in range(_DIRECTIONS + 1):
-            near = self._move(output, 1, False, seed)
-            if 30 * near < output.size:
-                break
+        for seed in range(3):  # A single number may move little by chance.
+            near = self._nearby.by_last_bits(output, seed)
             if 2 * near >= output.size and distance <= 30 * near:
-                return 16 * near <= self._move(output, 64, False, seed) <= 4 * 64**2 * near
+                return 16 * near <= self._nearby.by_last_bits(output, seed, 64) <= 4 * 64**2 * near
+            if 30 * near < output.size or output.true.size > _FEW_ELEMENTS:
+                break
         return False
-
-    def _move(self, output: Output, amount: float, of_weights: bool | None, seed: int) -> float:
-        """Returns how far an output moves in float64 when each input changes by up to a relative `amount`."""
-        if (key := (amount, of_weights, seed)) not in self._moved:
-            draw, moved = np.random.default_rng(seed), list(self._inputs)
-            for i, x in enumerate(moved):
-                if is_inexact(x) and (not of_weights or self._roles.of[i] is Role.PARAMETER):
-                    scale = amount * float(jnp.finfo(x.dtype).eps) if of_weights is False else amount
-                    moved[i] = np.asarray(x) * (1 + scale * draw.uniform(-1, 1, x.shape))
-            outs = self._run(moved)
-            self._moved[key] = {
-                o: norm(
-                    outs[o.position] - (0.0 if o.updates is None else np.asarray(moved[o.updates])) - o.change
-                )
-                for o in self._outputs
-                if o.is_float
-            }
-        return self._moved[key][output]

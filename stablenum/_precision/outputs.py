@@ -39,6 +39,7 @@ class Output:
     Attributes:
       true: its value in float64.
       updates: for state, the position of the input that it is the new value of.
+      role: that input's.
       before: that input, or else 0.
       parameter: for a gradient and what is computed from one, the position of the parameter that it is for.
       tree: the path of the tree that has one such output for each parameter.
@@ -48,7 +49,9 @@ class Output:
     path: str
     dtype: np.dtype
     true: np.ndarray
+    from_gradient: bool = False
     updates: int | None = None
+    role: Role | None = None
     before: np.ndarray | float = 0.0
     parameter: int | None = None
     tree: str | None = None
@@ -86,9 +89,10 @@ def describe(
         by_name.setdefault(step.input_paths[i].rpartition("/")[2], []).append(i)
     for output in filter(lambda output: output.is_float, outputs):
         j = output.position
-        if j in roles.from_gradient:
+        output.from_gradient = j in roles.from_gradient
+        if output.from_gradient:
             _find_parameter(output, step.input_paths, by_name.get(output.path.rpartition("/")[2], []))
-        if j in roles.from_gradient and j in roles.updates:
+        if output.from_gradient and j in roles.updates:
             output.updates = roles.updates[j]
         else:
             # `x + small` is no update of x unless x looks like state. It may be a residual layer, or a series.
@@ -100,7 +104,8 @@ def describe(
             }
             near = [i for i in changes if changes[i] < norm(true[j])]
             output.updates = min(near, key=changes.__getitem__, default=None)
-        output.before = 0.0 if output.updates is None else np.asarray(inputs[output.updates])
+        if output.updates is not None:
+            output.role, output.before = roles.of[output.updates], np.asarray(inputs[output.updates])
     return outputs
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from stablenum._precision.outputs import Output
 from stablenum._precision.result import percent
 from stablenum._wide import WideProgram, WideStep, operations
 from stablenum._wide.operations import DOUBLE, OWN, SINGLE
-from stablenum._wide.run import Line, line_of
+from stablenum._wide.run import Line, Records, line_of
 
 T = TypeVar("T")
 _MOST_LINES = 8  # An error that more lines share is the dtype's, and no line's.
@@ -48,6 +49,15 @@ class Culprit(NamedTuple):
     flips: Flips | None
 
 
+class _Trial(NamedTuple):
+    errors: Mapping[Output, float]
+    failing: set[Output]
+    flips: list[Flips]
+
+    def worst(self, outputs: Sequence[Output]) -> float:
+        return max(self.errors[output] for output in outputs)
+
+
 def worst_of(items: Sequence[T], error: Callable[[Sequence[T]], float], whole: float) -> T:
     """Bisects for the item that makes most of the error. Independent errors add up as squares."""
     while len(items) > 1:
@@ -63,131 +73,152 @@ def worst_of(items: Sequence[T], error: Callable[[Sequence[T]], float], whole: f
 
 
 class LineSearch:
-    """The trials for the outputs at `suspects`, which all run one executable."""
+    """The trials of one step, which all run one executable.
+
+    Args:
+      real: the errors of the compiled step, for the outputs that a trial must return.
+      suspects: those among them that are to be explained.
+      trips: the most that a `while` made in float64.
+    """
 
     def __init__(
         self,
         wide: WideStep,
         inputs: Sequence[Value],
-        outputs: Sequence[Output],
+        real: Mapping[Output, float],
+        suspects: Sequence[Output],
         excuses: Excuses,
         trips: int,
     ) -> None:
-        self._inputs, self._outputs, self._excuses = inputs, outputs, excuses
+        self._inputs, self._real, self._excuses, self._platform = inputs, real, excuses, wide.platform
         self.most_trips = 4 * trips + 100
-        upstream = _upstream(wide, outputs)
-        self._nodes = [node for node in wide.rounding if node in upstream]
+        upstream = _upstream(wide, [leaf for output in suspects for leaf in excuses.trees[output]])
+        nodes = [node for node in wide.rounding if node in upstream]
         self._choices = [node for node in wide.choices if node in upstream]
-        self._platform = wide.platform
-        self._program = WideProgram(wide, self._nodes, self._choices, outputs=[o.position for o in outputs])
+        self._lines: dict[Line, list[Node]] = {}
+        for node in nodes:
+            self._lines.setdefault(line_of(node), []).append(node)
+        self._program = WideProgram(wide, nodes, self._choices, outputs=[output.position for output in real])
         self._true_choices = self._program(inputs).records if self._choices else {}
-        self._as_written = dict.fromkeys(self._nodes, OWN)
-        self.values, choices = self._run(self._as_written)
-        self._flips = _count_flips(self._true_choices, choices)
+        self._as_written = dict.fromkeys(nodes, OWN)
+        self._first = self._trial(self._as_written)
+        self._left: tuple[int, float] | None = None
 
-    def _run(
-        self, bits: Mapping[Node, int], repeats: Collection[Node] = ()
-    ) -> tuple[Values, Mapping[Node, Sequence[np.ndarray]]]:
-        repeated = {node: self._true_choices[node] for node in repeats}
-        run = self._program(self._inputs, bits, repeated, self.most_trips)
-        return dict(zip(self._outputs, run.outputs, strict=True)), run.records
+    def _values(self, bits: Mapping[Node, int], repeats: Collection[Node] = ()) -> tuple[Values, Records]:
+        run = self._program(
+            self._inputs, bits, {node: self._true_choices[node] for node in repeats}, self.most_trips
+        )
+        return dict(zip(self._real, run.outputs, strict=True)), run.records
 
     def _error(
         self, outputs: Sequence[Output], bits: Mapping[Node, int], repeats: Collection[Node] = ()
     ) -> float:
-        return _worst(outputs, self._run(bits, repeats)[0])
+        values, _ = self._values(bits, repeats)
+        return max(output.error(values[output]) for output in outputs)
 
-    def _failing(self, outputs: Sequence[Output], values: Values) -> list[Output]:
-        found = self._excuses.sort(values)
-        return [output for output in outputs if found.get(output, True) is None]
+    def _trial(self, bits: Mapping[Node, int], repeats: Collection[Node] = ()) -> _Trial:
+        values, choices = self._values(bits, repeats)
+        errors = {output: output.error(value) for output, value in values.items()}
+        failing = {output for output, excuse in self._excuses.sort(values).items() if not excuse}
+        return _Trial(errors, failing, _count_flips(self._true_choices, choices))
+
+    def _widened(self, widths: Mapping[Line, int]) -> _Trial:
+        wider = {node: bits for line, bits in widths.items() for node in self._lines[line]}
+        return self._trial(self._as_written | wider) if wider else self._first
+
+    def _reproduced(self, outputs: Sequence[Output]) -> list[Output]:
+        """The compiler rounds a little otherwise, so an error near the tolerance may fall on its other side."""
+        return [o for o in outputs if o in self._first.failing or self._first.errors[o] >= self._real[o] / 3]
 
     def flips(self, outputs: Sequence[Output]) -> tuple[list[Output], Flips | None]:
         """Returns the outputs that are sound once each choice is made as in float64, and the choice at fault."""
-        if not self._flips:
+        if not self._first.flips:
             return [], None
-        failing = self._failing(outputs, self._run(self._as_written, self._choices)[0])
-        if not (cured := [output for output in self._failing(outputs, self.values) if output not in failing]):
+        repeated = self._trial(self._as_written, self._choices)
+        cured = [
+            output
+            for output in self._reproduced(outputs)
+            if output not in repeated.failing and repeated.errors[output] < self._first.errors[output]
+        ]
+        if not cured:
             return [], None
 
         def error(free: Sequence[Flips]) -> float:
             lines = {line_of(each.node) for each in free}
             return self._error(cured, self._as_written, [n for n in self._choices if line_of(n) not in lines])
 
-        return cured, worst_of(self._flips, error, _worst(cured, self.values))
+        return cured, worst_of(self._first.flips, error, self._first.worst(cured))
 
     def culprits(
         self, outputs: Sequence[Output], flipped: Collection[Output], flips: Flips | None
     ) -> list[Culprit]:
-        """Takes out the worst line until the outputs are sound. Then puts each back, to see what it costs."""
-        lines: dict[Line, list[Node]] = {}
-        for node in self._nodes:
-            lines.setdefault(line_of(node), []).append(node)
-
-        def alone(targets: Sequence[Output]) -> Callable[[Sequence[Node]], float]:
-            return lambda nodes: self._error(targets, dict.fromkeys(nodes, OWN))
-
-        def widened(widths: Mapping[Line, int]) -> Values:
-            return self._run(
-                self._as_written | {node: bits for line, bits in widths.items() for node in lines[line]}
-            )[0]
-
+        """Widens the worst line until the outputs are sound. Then puts each back, to see what it costs."""
         widths: dict[Line, int] = {}
-        values = self.values
-        while (failing := self._failing(outputs, values)) and len(widths) < min(_MOST_LINES, len(lines)):
-            error = alone(failing)
-            left = [line for line in lines if line not in widths]
-            line = worst_of(
-                left, lambda some: error([n for each in some for n in lines[each]]), _worst(failing, values)
-            )  # noqa: B023
-            widths[line] = DOUBLE
-            values = widened(widths)
-        self._left, self._tried = _worst(failing, values) if failing else 0.0, len(widths)
-        if not widths:
-            return []
-        # Float32 is enough for a line unless the error then comes back.
-        for line in widths:
-            if any(
-                operations.width(n) < SINGLE or operations.product_bits(n, self._platform)
-                for n in lines[line]
-            ):
-                narrower = widened(widths | {line: SINGLE})
-                if set(self._failing(outputs, narrower)) <= set(failing):
-                    widths[line], values = SINGLE, narrower
+        failing, now = self._reproduced(outputs), self._first
+        while failing and len(widths) < min(_MOST_LINES, len(self._lines)):
+            left = [line for line in self._lines if line not in widths]
+            line = worst_of(left, functools.partial(self._error_of_lines, failing), now.worst(failing))
+            widths[line] = SINGLE if any(map(self._is_below_single, self._lines[line])) else DOUBLE
+            now = self._widened(widths)
+            failing = [output for output in outputs if output in now.failing]
+            if failing and widths[line] == SINGLE:
+                wider = self._widened(widths | {line: DOUBLE})
+                if wider.worst(failing) < now.worst(failing) / 2:
+                    widths[line], now = DOUBLE, wider
+                    failing = [output for output in outputs if output in now.failing]
+        self._left = (len(widths), now.worst(failing)) if failing and widths else None
+
+        trials = {line: self._widened({k: v for k, v in widths.items() if k != line}) for line in widths}
+        # A line may have been taken for another's error, if that was 100% already.
+        while idle := [line for line in widths if not self._harmed(outputs, trials[line], now)]:
+            now, widths = trials[idle[-1]], {k: v for k, v in widths.items() if k != idle[-1]}
+            trials = {line: self._widened({k: v for k, v in widths.items() if k != line}) for line in widths}
         found = []
-        for line in list(widths):
-            rest = {other: bits for other, bits in widths.items() if other != line}
-            without = widened(rest) if rest else self.values
-            harmed = [output for output in self._failing(outputs, without) if output not in failing]
-            if not harmed and failing and _worst(failing, without) > 2 * _worst(failing, values):
-                harmed = failing
-            if not harmed:
-                widths, values = rest, without
-                continue
-            before = _worst(harmed, without)
-            node = worst_of(lines[line], alone(harmed), before)
+        for line, without in trials.items():
+            harmed = self._harmed(outputs, without, now)
+            worst = [max(harmed, key=without.errors.__getitem__)]
+            node = worst_of(
+                self._lines[line], functools.partial(self._error_of_nodes, worst), without.worst(worst)
+            )
             through = flips if all(output in flipped for output in harmed) else None
-            found.append(Culprit(line, node, widths[line], before, _worst(harmed, values), through))
+            found.append(Culprit(line, node, widths[line], without.worst(harmed), now.worst(harmed), through))
         return sorted(found, key=lambda culprit: -culprit.before)
 
-    def remarks(self, outputs: Sequence[Output], errors: Mapping[Output, float]) -> list[str]:
-        """Says where the lines that were found do not explain the real `errors`."""
-        real, imitated = max(map(errors.__getitem__, outputs)), _worst(outputs, self.values)
-        found = []
+    def _harmed(self, outputs: Sequence[Output], without: _Trial, now: _Trial) -> list[Output]:
+        """Returns the outputs that are sound `now` and not `without` a line, or at least twice as good."""
+        failing = (
+            self._reproduced(outputs) if without is self._first else without.failing.intersection(outputs)
+        )
+        return [
+            output
+            for output in outputs
+            if output in failing
+            and without.errors[output]
+            > now.errors[output] * (1 if output in without.failing - now.failing else 2)
+        ]
+
+    def _is_below_single(self, node: Node) -> bool:
+        return operations.width(node) < SINGLE or bool(operations.product_bits(node, self._platform))
+
+    def _error_of_nodes(self, outputs: Sequence[Output], nodes: Sequence[Node]) -> float:
+        return self._error(outputs, dict.fromkeys(nodes, OWN))
+
+    def _error_of_lines(self, outputs: Sequence[Output], lines: Sequence[Line]) -> float:
+        return self._error_of_nodes(outputs, [node for line in lines for node in self._lines[line]])
+
+    def remarks(self, outputs: Sequence[Output]) -> Iterator[str]:
+        """Says where the lines that were found do not explain the real errors."""
+        real, imitated = max(self._real[output] for output in outputs), self._first.worst(outputs)
         if not imitated / 2 <= real <= 2 * imitated:
-            found.append(
+            yield (
                 f"The compiled step is off by {percent(real)}, but by {percent(imitated)} when each operation "
                 "rounds as it is written, which is how lines are tried. A compiler may reorder or fuse operations."
             )
         if self._left:
-            found.append(
-                f"The error is spread over many lines. With the worst {self._tried} in float64 it is still "
-                f"{percent(self._left)}, so the step as a whole needs a wider dtype."
+            yield (
+                f"The error is spread over many lines. With the worst {self._left[0]} computed wider it is still "
+                f"{percent(self._left[1])}, so the step as a whole needs a wider dtype."
             )
-        return found
-
-
-def _worst(outputs: Sequence[Output], values: Values) -> float:
-    return max(output.error(values[output]) for output in outputs)
 
 
 def _upstream(wide: WideStep, outputs: Sequence[Output]) -> set[Node | None]:
@@ -203,9 +234,7 @@ def _upstream(wide: WideStep, outputs: Sequence[Output]) -> set[Node | None]:
     return {place.producer for place in dataflow.backward(ends, before)}
 
 
-def _count_flips(
-    true: Mapping[Node, Sequence[np.ndarray]], rounded: Mapping[Node, Sequence[np.ndarray]]
-) -> list[Flips]:
+def _count_flips(true: Records, rounded: Records) -> list[Flips]:
     """Returns, for each line with any, its flips and the choice that has the most."""
     lines: dict[Line, list[Flips]] = {}
     for node in true:
