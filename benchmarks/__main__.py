@@ -20,6 +20,7 @@ from benchmarks import (
     healthy,
     measuring,
     memory,
+    rounding,
     spiking,
     timing,
     warning,
@@ -37,6 +38,7 @@ SECTIONS = {
         memory.memory,
         auditing.audits,
         measuring.measurements,
+        rounding.precision,
         functions.speed,
         accuracy.accuracy,
     )

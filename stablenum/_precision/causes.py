@@ -1,16 +1,16 @@
-"""Says why the rounding of one operation matters, from where its error grows on the way to the outputs."""
+"""Says why the rounding of one operation matters, and what to write instead."""
 
 from __future__ import annotations
 
 import linecache
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
-import numpy as np
+import jax.numpy as jnp
 
 from stablenum._jaxpr import dataflow, source
 from stablenum._jaxpr.dataflow import Place
-from stablenum._jaxpr.nodes import Aval, Node, Value
+from stablenum._jaxpr.nodes import Node
+from stablenum._precision.growth import Growth
 from stablenum._precision.result import RoundingOrigin, percent
 from stablenum._precision.search import Culprit, Flips
 from stablenum._primitives import Kind
@@ -18,112 +18,16 @@ from stablenum._replay.describe import library_line, public_functions
 from stablenum._replay.replay import Replay
 from stablenum._report import render
 from stablenum._report.diagnosis import Action, Cause, Fix, in_words
-from stablenum._wide import WideProgram, WideStep, operations
-from stablenum._wide.operations import OWN
+from stablenum._wide import constants, operations
 from stablenum._wide.run import Line, line_of
 
-SAMPLE = 4096  # Elements of a result. They give its error to a few percent.
-_FARTHEST, _MOST_FOLLOWED = 6, 24  # In a one-pass variance, the subtraction is 4 operations after the cast.
-_LEAST_GAIN = 10  # The difference of two random arrays has up to 5 times their mean relative error.
-_SUMS = (
-    "add",
-    "add_any",
-    "sub",
-    "reduce_sum",
-    "cumsum",
-    "scatter-add",
-    "reduce_window_sum",
-    "psum",
-    "psum_invariant",
-)
-_ANGLES = ("sin", "cos", "tan", "rem")
+_SMALL_TERM = Cause.SMALL_TERM, "a small term lost in a large sum"
+_LEAST_SQUARES = "If this is least squares, use jnp.linalg.lstsq, which does not square the condition number."
 
 
-class Growth(NamedTuple):
-    """What becomes of the error when only one operation rounds.
-
-    Attributes:
-      own: the mean relative error of that operation's elements.
-      vanished: the share of them that became zero.
-      amplifier: the later operation in which the error grows most, if it grows much.
-      gain: by which factor.
-    """
-
-    own: float
-    vanished: float
-    amplifier: Node | None
-    gain: float
-
-
-class _Distances(dataflow.Forward[int]):
-    """Counts the arithmetic operations between one node and each that depends on it."""
-
-    def __init__(self, start: Node) -> None:
-        self._start = start
-        self.found: dict[Node, int] = {}
-
-    def constant(self, value: Value, aval: Aval) -> int:
-        return _FARTHEST + 1
-
-    def join(self, facts: Sequence[int]) -> int:
-        return min(facts, default=_FARTHEST + 1)
-
-    def primitive(self, node: Node, facts: list[int]) -> list[int]:
-        distance = (
-            0 if node is self._start else min(self.join(facts) + operations.can_round(node), _FARTHEST + 1)
-        )
-        if distance <= _FARTHEST and operations.can_round(node):
-            self.found[node] = distance
-        return [distance] * len(node.eqn.outvars)
-
-
-def _followed(wide: WideStep, start: Node) -> dict[Node, int]:
-    distances = _Distances(start)
-    distances.run(wide.body, [_FARTHEST + 1] * len(wide.body.invars))
-    return dict(sorted(distances.found.items(), key=lambda pair: pair[1])[:_MOST_FOLLOWED])
-
-
-def growths(
-    wide: WideStep, inputs: Sequence[Value], nodes: Sequence[Node], most_trips: int
-) -> Iterator[Growth]:
-    followed = {node: _followed(wide, node) for node in nodes}
-    recorded = list(dict.fromkeys(each for found in followed.values() for each in found))
-    program = WideProgram(wide, nodes, recorded, SAMPLE, outputs=())
-    true = program(inputs).records
-    for node, distances in followed.items():
-        got = program(inputs, {node: OWN}, most_trips=most_trips).records
-        errors = {each: _mean_error(got[each][0], true[each][0]) for each in distances}
-        gains = {
-            each: errors[each] / max(errors[other] for other in distances if distances[other] < distance)
-            for each, distance in distances.items()
-            if distance and errors[node] and _can_amplify(each)
-        }
-        amplifier = max(
-            (each for each in gains if gains[each] >= _LEAST_GAIN), key=gains.__getitem__, default=None
-        )
-        vanished = np.sum((got[node][0] == 0) & (true[node][0] != 0)) / max(
-            np.count_nonzero(true[node][0]), 1
-        )
-        yield Growth(errors[node], float(vanished), amplifier, gains[amplifier] if amplifier else 1)
-
-
-def _mean_error(got: np.ndarray, true: np.ndarray) -> float:
-    """Each element counts alike, since a later division can make a small one matter."""
-    counted = np.isfinite(true) & (true != 0)
-    return float(np.fmin(abs(got[counted] / true[counted] - 1), 1).mean()) if counted.any() else 0.0
-
-
-def _can_amplify(node: Node) -> bool:
-    return node.op.kind in (Kind.PRODUCT, Kind.MATRIX) or node.name in (
-        *_SUMS,
-        *_ANGLES,
-        "exp",
-        "log",
-        "pow",
-        "integer_pow",
-        "log1p",
-        "acos",
-    )
+def _is_sum(node: Node) -> bool:
+    is_reduction = node.op.kind is Kind.REDUCTION and not node.op.underflows
+    return is_reduction or node.name in ("add", "add_any", "sub")
 
 
 def makers(places: Sequence[Place], with_casts: bool = False) -> list[Node]:
@@ -176,105 +80,86 @@ def _rewrite_of_difference(node: Node) -> str:
 
 def _diagnose(node: Node, growth: Growth) -> tuple[Cause, str, str]:
     """Returns the kind of the cause, its words, and a rewrite if one is known."""
-    later = growth.amplifier
-    matrix = next((n for n in (node, later) if n and n.op.kind is Kind.MATRIX), None)
-    if matrix:
-        rewrite = (
-            "If it solves least squares, use jnp.linalg.lstsq, which does not square the condition number."
-        )
-        return (
-            Cause.MATRIX,
-            "an ill-conditioned matrix",
-            rewrite if "dot_general" in {node.name, *(n.name for n in _makers(matrix))} else "",
-        )
-    if growth.vanished > 0.1 and node.name not in _SUMS:
-        return (
-            Cause.UNDERFLOW,
-            "underflow to zero",
-            "Scale the values up first. For gradients, that is a loss scale.",
-        )
-    if later is None:
-        is_sum = node.name in _SUMS or (
-            node.name == "convert_element_type" and any(n.name in _SUMS for n in _makers(node))
-        )
-        if is_sum:
-            return Cause.SMALL_TERM, "a small term lost in a large sum", ""
-        if node.op.kind is Kind.PRODUCT and growth.own > 0.01:
-            return Cause.CANCELLATION, "cancellation", ""
-        return Cause.ROUNDING, "too few digits", ""
-    if later.name in _ANGLES:
+    later, sources = growth.amplifier, [node, *(_makers(node) if node.name == "convert_element_type" else ())]
+    if matrix := next((each for each in (node, later) if each and each.op.kind is Kind.MATRIX), None):
+        is_normal = any(each.op.kind is Kind.PRODUCT for each in (node, *_makers(matrix)))
+        return Cause.MATRIX, "an ill-conditioned matrix", _LEAST_SQUARES * is_normal
+    if growth.vanished > 0.1 and not _is_sum(node):
+        return Cause.UNDERFLOW, "underflow to zero", "Scale the values up first, as a loss scale does."
+    if later and (_is_sum(later) or later.op.kind is Kind.PRODUCT):
+        return Cause.CANCELLATION, "cancellation", _rewrite_of_difference(later)
+    if later and (later.name in ("sin", "cos", "tan", "rem") or jnp.iscomplexobj(later.eqn.invars[0].aval)):
         return Cause.LARGE_ARGUMENT, "a large angle", ""
-    if later.name in ("exp", "pow", "integer_pow"):
+    if later and later.name in ("exp", "exp2", "pow", "integer_pow"):
         return Cause.LARGE_ARGUMENT, "a large exponent", ""
-    if later.name == "log":
-        is_log1p = node.name in _SUMS and _has_one(node)
-        return (
-            Cause.SMALL_TERM,
-            "a small term lost in a sum near 1",
-            "Write log(1 + x) as jnp.log1p(x)." * is_log1p,
-        )
-    return Cause.CANCELLATION, "cancellation", _rewrite_of_difference(later)
+    if any(map(_is_sum, sources)):
+        is_log1p = later is not None and later.name == "log" and _has_one(node)
+        return *_SMALL_TERM, "Write log(1 + x) as jnp.log1p(x)." * is_log1p
+    if node.op.kind is Kind.PRODUCT and growth.own > 0.01:  # Rounding its result alone gives 0.2% at most.
+        return Cause.CANCELLATION, "cancellation", ""
+    return Cause.ROUNDING, "too few digits", ""
 
 
-def quote(line: Line) -> str:
+def _quote(line: Line) -> str:
     return f"{render.place(*line)}  {linecache.getline(line[0] or '', line[1] or 0).strip()}".rstrip()
 
 
-def in_words_of(flips: Flips) -> str:
-    what = (
-        f"{flips.flipped:,} of {flips.total:,} choices of {flips.node.name}"
-        if flips.flipped
-        else "choices of max pooling"
-    )
-    return f"Rounding flips {what} at {quote(line_of(flips.node))}"
+def flips_in_words(flips: Flips) -> str:
+    counted = f"{flips.flipped:,} of {flips.total:,} choices of {flips.node.name}"
+    return f"Rounding flips {counted if flips.flipped else 'choices of max pooling'} at {_quote(line_of(flips.node))}"
+
+
+def _details(replay: Replay, culprit: Culprit, growth: Growth) -> Iterator[tuple[str, str]]:
+    node = culprit.node
+    if culprit.flips:
+        yield "Choice", flips_in_words(culprit.flips)
+        yield "Digits", "With each choice made as in float64, the error is within the tolerance."
+    elif growth.amplifier:
+        line = line_of(growth.amplifier)
+        where = "on this line" if line == culprit.line else f"at {_quote(line)}"
+        yield "Grows", f"{render.roughly(growth.gain)} times in {growth.amplifier.name} {where}"
+    for position, number in constants.as_written(node).items():
+        yield "Constant", f"{number} is {float(node.eqn.invars[position].val):.6g} in this dtype"
+    if replay.phases.is_in_users_rule(node):
+        yield "Rule", "It is in a derivative rule of yours. JAX gives a custom_vjp rule the line of its call."
 
 
 def describe(
-    replay: Replay,
-    platform: str,
-    culprit: Culprit,
-    growth: Growth,
-    has_others: bool,
-    kept: Mapping[Node, str],
+    replay: Replay, platform: str, culprit: Culprit, growth: Growth, has_others: bool, state: str | None
 ) -> RoundingOrigin:
-    node, aval = culprit.node, culprit.node.eqn.outvars[0].aval
-    kind, cause, rewrite = _diagnose(node, growth)
-    wider, details = f"in float{culprit.bits}", {}
-    widen = f"Compute this line {wider}, and keep its result so until it is used."
+    """`state` is the path of the input whose new value the culprit's operation makes, if there is one."""
+    node, aval, dtype = culprit.node, culprit.node.eqn.outvars[0].aval, f"float{culprit.bits}"
+    (kind, cause, rewrite), wider = _diagnose(node, growth), f"in {dtype}"
+    widen = (
+        f"Keep {state} in {dtype}."
+        if state
+        else f"Compute this line in {dtype}, and do not cast its result back."
+    )
     if culprit.bits == operations.DOUBLE:
-        widen += " That needs jax.enable_x64, and is slow on a TPU."
-    if culprit.bits == operations.SINGLE and operations.product_bits(node, platform):
+        widen += " That needs jax.enable_x64."
+    elif operations.product_bits(node, platform):
         kind, cause = Cause.DEFAULT_PRODUCT, f"a float32 product at a {platform.upper()}'s default precision"
         wider, widen = 'at precision="highest"', 'Pass precision="highest" to this product.'
-    if node in kept:
-        widen = f"Keep {kept[node]} in float{culprit.bits}, and cast it where it is read."
     if culprit.flips:
         kind, cause, rewrite = Cause.FLIPPED_CHOICE, "a choice that rounding flips", ""
-        details["Choice"] = (
-            f"{in_words_of(culprit.flips)}. With the choices of float64, no digits that matter are lost."
-        )
-    elif growth.amplifier:
-        line = line_of(growth.amplifier)
-        where = "on this line" if line == culprit.line else f"at {quote(line)}"
-        details["Grows"] = f"{render.roughly(growth.gain)} times in {growth.amplifier.name} {where}"
-    others = " The other lines named here were wider in both runs." * has_others
-    details["Tried"] = (
-        f"With this line {wider}, the error falls from {percent(culprit.before)} to {percent(culprit.after)}.{others}"
-    )
+    fixes = (Fix(Action.WIDEN, widen), Fix(Action.REWRITE, f"Or, not tried: {rewrite}"))[
+        : 2 if rewrite else 1
+    ]
+
     frames = source.stack(node)
-    depth = source.user_depth(frames)
-    library = frames if depth is None else frames[depth + 1 :]
+    library = frames if (depth := source.user_depth(frames)) is None else frames[depth + 1 :]
+    details = dict(_details(replay, culprit, growth))
     if inside := library_line(library):
         details["Inside"] = inside
-    fixes = (
-        Fix(Action.WIDEN, widen),
-        *([Fix(Action.REWRITE, f"Or, not tried: {rewrite}")] if rewrite else []),
+    tried = (
+        f"With this line {wider}, the error falls from {percent(culprit.before)} to {percent(culprit.after)}."
     )
-    file, line_number = culprit.line
+    details["Tried"] = tried + " The other lines named here were wider in both runs." * has_others
+    file, line = culprit.line
     return RoundingOrigin(
         file=file,
-        line=line_number,
-        source=linecache.getline(file or "", line_number or 0).strip(),
+        line=line,
+        source=linecache.getline(file or "", line or 0).strip(),
         stack=tuple(frames),
         via=public_functions(library),
         scope=replay.scope(node),
@@ -290,5 +175,5 @@ def describe(
         fixes=fixes,
         error=culprit.before,
         wider_error=culprit.after,
-        wider_dtype=f"float{culprit.bits}",
+        wider_dtype=dtype,
     )

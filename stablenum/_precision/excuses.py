@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from stablenum._precision.nearby import Nearby
-from stablenum._precision.outputs import Output, norm, ratio
+from stablenum._precision.outputs import Output, inner, norm, ratio
 from stablenum._step.roles import Role
 
 Values = Mapping[Output, np.ndarray]
@@ -47,7 +47,14 @@ class Excuses:
             trees[output if output.tree is None else output.tree].append(output)
             if output.role is Role.OPTIMIZER and output.from_gradient:
                 self._moments[output.parameter].append(output)
-        self.trees = {output: tree for tree in trees.values() for output in tree}
+        self._trees = {output: tree for tree in trees.values() for output in tree}
+
+    def witnesses(self, outputs: Sequence[Output]) -> set[Output]:
+        """Returns the outputs whose values `sort` needs to check these: their trees, and their moments'."""
+        moments = [
+            moment for o in outputs if o.role is Role.PARAMETER for moment in self._moments[o.parameter]
+        ]
+        return {leaf for output in (*outputs, *moments) for leaf in self._trees[output]}
 
     def sort(self, values: Values) -> Verdicts:
         """Returns the outputs that are beyond the tolerance, each with its excuse or None."""
@@ -62,7 +69,7 @@ class Excuses:
     def _excuse(
         self, output: Output, values: Values, errors: Mapping[Output, float], found: Verdicts
     ) -> Excuse | None:
-        value, error, tree = values[output], errors[output], self.trees[output]
+        value, error, tree = values[output], errors[output], self._trees[output]
         distance, whole = norm(value - output.true), math.hypot(*(leaf.size for leaf in tree))
         # The error of a typical element, beside the size of a typical element of the whole tree.
         beside = ratio(distance, whole) * math.sqrt(sum(leaf.true.size for leaf in tree) / value.size)
@@ -110,9 +117,8 @@ class Excuses:
     def _is_compensated(self, output: Output, values: Values) -> bool:
         """Kahan's summation keeps what each update loses in a second array, which is zero in float64."""
         lost, most = values[output] - output.true, self._tolerance * output.size
-        others = (
-            values[o] for o in values if o.true.shape == lost.shape and norm(o.true) <= 1e-5 * output.size
-        )
+        alike = (o for o in values if o.true.shape == lost.shape and o.magnitude <= 1e-5 * output.size)
+        others = map(values.__getitem__, alike)
         return any(min(norm(lost - kept), norm(lost + kept)) <= most for kept in others)
 
     def _is_biased(self, output: Output, value: np.ndarray, error: float) -> bool:
@@ -120,7 +126,7 @@ class Excuses:
 
         The cosine of that angle is about 1 / sqrt(n), but up to 0.2 where the noise has a low rank.
         """
-        bias = ratio(abs(np.vdot(output.change, value - output.true).real), output.size**2)
+        bias = ratio(abs(inner(output.change, value - output.true)), output.size**2)
         return bias > self._tolerance and bias > error * min(0.9, max(0.2, 4 / math.sqrt(value.size)))
 
     def _only_decays(self, moment: Output, distance: float) -> bool:
@@ -137,13 +143,15 @@ class Excuses:
         The second holds for a residual at a solution. That grows as the inputs move away, in proportion or
         with the square, which the sine of a large angle and the exponential of a large sum do not.
         """
-        size = min(output.size, norm(output.true))
+        size = min(output.size, output.magnitude)
         if size <= 1e-5 * distance and (not size or self._nearby.by_float64_noise(output) >= size / 10):
             return True
+        # A solver leaves its answer some units in the last place from the zero. In half precision that is far.
+        units = 16 if self._nearby.has_only_wide_inputs else 2
         for seed in range(3):  # A single number may move little by chance.
             near = self._nearby.by_last_bits(output, seed)
-            if 2 * near >= output.size and distance <= 30 * near:
+            if units * near >= output.size and distance <= 30 * near:
                 return 16 * near <= self._nearby.by_last_bits(output, seed, 64) <= 4 * 64**2 * near
-            if 30 * near < output.size or output.true.size > _FEW_ELEMENTS:
+            if 10 * units * near < output.size or output.true.size > _FEW_ELEMENTS:
                 break
         return False

@@ -30,6 +30,7 @@ class Nearby:
         self._run, self._inputs, self._weights, self.epsilon = run, inputs, weights, epsilon
         self._outputs = [output for output in outputs if output.is_float]
         self._spacings = {i: float(jnp.finfo(x.dtype).eps) for i, x in enumerate(inputs) if is_inexact(x)}
+        self.has_only_wide_inputs = max(self._spacings.values(), default=0) < 1e-6
         self._known: dict[tuple[str, int, int], dict[Output, float]] = {}
 
     def by_float64_noise(self, output: Output) -> float:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
-import os
+import operator
 import re
 from collections.abc import Sequence
 
@@ -22,10 +23,15 @@ from stablenum._tree import is_inexact
 _STATE_NAMES = re.compile(r"(\b|_)(ema|avg|average|running|target|total|acc|accumulator|clock)(\b|_)")
 
 
+def inner(x: np.ndarray, y: np.ndarray) -> float:
+    """`np.vdot` would wake the threads of BLAS for each leaf, which took 20 times as long beside XLA's."""
+    return float(np.einsum("i,i", np.ravel(x).conj(), np.ravel(y), dtype=np.result_type(x, y, float)).real)
+
+
 def norm(x: np.ndarray) -> float:
     """An infinity that both runs share, as in a mask, leaves a NaN in their difference. It adds nothing."""
-    found = float(np.linalg.norm(x.ravel()))
-    return found if math.isfinite(found) else float(np.linalg.norm(x[np.isfinite(x)]))
+    found = math.sqrt(inner(x, x))
+    return found if math.isfinite(found) else math.sqrt(inner(*[x[np.isfinite(x)]] * 2))
 
 
 def ratio(error: float, size: float) -> float:
@@ -67,6 +73,10 @@ class Output:
     @functools.cached_property
     def size(self) -> float:
         return norm(self.change)
+
+    @functools.cached_property
+    def magnitude(self) -> float:
+        return norm(self.true)
 
     def error(self, value: np.ndarray) -> float:
         """Integers may be labels, so for them it is at most the share of the elements that differ."""
@@ -122,7 +132,10 @@ def _is_state(step: TracedStep, roles: Roles, i: int, j: int) -> bool:
 def _find_parameter(output: Output, paths: Sequence[str], candidates: Sequence[int]) -> None:
     """`out/1/mu/dense/kernel` is for `params/dense/kernel`, with which it shares the longest ending."""
     own = output.path.split("/")[::-1]
-    shared = {i: len(os.path.commonprefix([own, paths[i].split("/")[::-1]])) for i in candidates}
+    shared = {
+        i: sum(itertools.takewhile(bool, map(operator.eq, own, paths[i].split("/")[::-1])))
+        for i in candidates
+    }
     if shared:
         output.parameter = max(shared, key=shared.__getitem__)
         output.tree = "/".join(own[shared[output.parameter] :][::-1])

@@ -77,8 +77,6 @@ class LineSearch:
 
     Args:
       real: the errors of the compiled step, for the outputs that a trial must return.
-      suspects: those among them that are to be explained.
-      trips: the most that a `while` made in float64.
     """
 
     def __init__(
@@ -86,13 +84,12 @@ class LineSearch:
         wide: WideStep,
         inputs: Sequence[Value],
         real: Mapping[Output, float],
-        suspects: Sequence[Output],
         excuses: Excuses,
-        trips: int,
+        most_trips: int,
     ) -> None:
-        self._inputs, self._real, self._excuses, self._platform = inputs, real, excuses, wide.platform
-        self.most_trips = 4 * trips + 100
-        upstream = _upstream(wide, [leaf for output in suspects for leaf in excuses.trees[output]])
+        self._inputs, self._real, self._excuses, self._wide = inputs, real, excuses, wide
+        self._most_trips = most_trips
+        upstream = _upstream(wide, list(real))
         nodes = [node for node in wide.rounding if node in upstream]
         self._choices = [node for node in wide.choices if node in upstream]
         self._lines: dict[Line, list[Node]] = {}
@@ -106,7 +103,7 @@ class LineSearch:
 
     def _values(self, bits: Mapping[Node, int], repeats: Collection[Node] = ()) -> tuple[Values, Records]:
         run = self._program(
-            self._inputs, bits, {node: self._true_choices[node] for node in repeats}, self.most_trips
+            self._inputs, bits, {node: self._true_choices[node] for node in repeats}, self._most_trips
         )
         return dict(zip(self._real, run.outputs, strict=True)), run.records
 
@@ -177,12 +174,14 @@ class LineSearch:
         for line, without in trials.items():
             harmed = self._harmed(outputs, without, now)
             worst = [max(harmed, key=without.errors.__getitem__)]
-            node = worst_of(
-                self._lines[line], functools.partial(self._error_of_nodes, worst), without.worst(worst)
-            )
+            upstream = _upstream(self._wide, worst)
+            nodes = [node for node in self._lines[line] if node in upstream]
+            node = worst_of(nodes, functools.partial(self._error_of_nodes, worst), without.worst(worst))
             through = flips if all(output in flipped for output in harmed) else None
             found.append(Culprit(line, node, widths[line], without.worst(harmed), now.worst(harmed), through))
-        return sorted(found, key=lambda culprit: -culprit.before)
+        # Where each of two lines loses everything, the one that runs first is the place to start.
+        order = list(self._as_written)
+        return sorted(found, key=lambda culprit: (-float(f"{culprit.before:.2g}"), order.index(culprit.node)))
 
     def _harmed(self, outputs: Sequence[Output], without: _Trial, now: _Trial) -> list[Output]:
         """Returns the outputs that are sound `now` and not `without` a line, or at least twice as good."""
@@ -198,7 +197,7 @@ class LineSearch:
         ]
 
     def _is_below_single(self, node: Node) -> bool:
-        return operations.width(node) < SINGLE or bool(operations.product_bits(node, self._platform))
+        return operations.width(node) < SINGLE or bool(operations.product_bits(node, self._wide.platform))
 
     def _error_of_nodes(self, outputs: Sequence[Output], nodes: Sequence[Node]) -> float:
         return self._error(outputs, dict.fromkeys(nodes, OWN))

@@ -21,7 +21,7 @@ def as_written(node: Node) -> dict[int, float]:
         return {}
     found = {}
     for position, atom in enumerate(node.eqn.invars):
-        is_number = isinstance(atom, core.Literal) and not atom.aval.ndim
+        is_number = isinstance(atom, core.Literal) and not np.ndim(atom.val)
         if is_number and (frames := source.frames_outside_jax(node)):
             with np.errstate(over="ignore"):
                 fitting = {x for x in _numbers(*frames[0]) if np.array(x, atom.aval.dtype) == atom.val}

@@ -88,7 +88,8 @@ class WideStep:
                     "a `shard_map`. Pass its results to the step as an argument."
                 )
         self._own = [node for node in self.nodes if not evaluator.is_draw(node)]
-        self.not_widened = list(filter(evaluator.is_foreign, self._own))
+        foreign = filter(evaluator.is_foreign, self._own)
+        self.not_widened = [node for node in foreign if not any(map(effects.quiet_branch, node.lineage()))]
         self.device = self._choose_device()
         self.consts = jax.tree.map(self.place, [body.consts for body in evaluator.closures(self.body)])
         self.tapes: effects.Tapes = []

@@ -6,7 +6,7 @@ rules for collectives lack groups and partial permutations, so each is written h
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec
 
 from stablenum._jaxpr.nodes import Node, Value
 
-_REDUCTIONS = {"psum": jnp.sum, "pmax": jnp.max, "pmin": jnp.min}
+_REDUCTIONS: dict[str, Callable[..., jax.Array]] = {"psum": jnp.sum, "pmax": jnp.max, "pmin": jnp.min}
 
 
 def _names(entry: Any) -> tuple[Any, ...]:
