@@ -49,6 +49,7 @@ class Evidence(NamedTuple):
       may_differ: whether they can show that there is no limit.
       is_far: whether they are too far from the point to be sure of that.
       is_large: whether they are larger than the arguments.
+      is_tiny: whether they are so small that a jump of the values must be a true one.
       is_reflected: whether an operand has been reflected into its domain.
       jumps: whether the function's values lead elsewhere than to those at the point.
     """
@@ -57,6 +58,7 @@ class Evidence(NamedTuple):
     may_differ: jax.Array
     is_far: jax.Array
     is_large: jax.Array
+    is_tiny: jax.Array
     is_reflected: jax.Array
     jumps: jax.Array
 
@@ -121,7 +123,7 @@ def update(old: Findings, new: Limit, flat: jax.Array, largest: jax.Array, evide
     agrees = is_evidence & is_accurate & jnp.isfinite(new.error) & ~new.diverges
     differs = evidence.may_differ & new.differs & ~agrees & old.is_open
     cases = {
-        Status.SETTLED: agrees & (is_flat | ~evidence.jumps),
+        Status.SETTLED: agrees & (~evidence.jumps | (is_flat & evidence.is_tiny)),
         Status.JUMPS: agrees,
         Status.DOUBTFUL: evidence.is_far | (evidence.is_reflected & ~new.diverges),
         Status.DIVERGES: new.diverges,

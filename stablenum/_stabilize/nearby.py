@@ -19,14 +19,15 @@ STEPS = (RATIO ** np.arange(-30.5, 20)).astype(np.float32)
 
 
 def displacement(
-    x: jax.Array, step: ArrayLike, direction: ArrayLike, seed: int, positive: ArrayLike = False
+    x: jax.Array, step: ArrayLike, direction: ArrayLike, seed: int, positive: ArrayLike = False, is_relative: ArrayLike = True
 ) -> jax.Array:
-    """Returns what to add to `x`: about `step` for each element, times its size if that is over 1.
+    """Returns what to add to `x`: about `step` for each element.
 
     Args:
       direction: a number below `DIRECTIONS`. The elements of 0 have random signs. Those of 2 are positive.
       seed: a number that is different for each argument.
       positive: whether the elements of direction 0 are positive too. More domains lie that way.
+      is_relative: whether that is multiplied by the element's size, if it is over 1.
     """
     direction = jnp.asarray(direction, jnp.uint32)
 
@@ -37,7 +38,7 @@ def displacement(
         return (jnp.where(is_negative, -size, size) * step).astype(x.dtype)
 
     unit = part(2 * seed) + 1j * part(2 * seed + 1) if jnp.iscomplexobj(x) else part(2 * seed)
-    return jnp.where(jnp.isfinite(x), unit * jnp.maximum(abs(x), 1).astype(x.dtype), 0)
+    return jnp.where(jnp.isfinite(x), unit * jnp.maximum(abs(x) * is_relative, 1).astype(x.dtype), 0)
 
 
 def scrambled(bits: jax.Array) -> jax.Array:

@@ -50,7 +50,7 @@ class PairedRerun(PairedControl):
         # All literals are one argument, as in `jax.grad(u)(0.0)`. The outer arguments have the small seeds.
         is_literal = isinstance(node.eqn.invars[0], core.Literal)
         seed, point = 2**20 + (0 if is_literal else 1 + node.home.nodes.index(node)), jnp.asarray(here(x))
-        change = nearby.displacement(point, step, direction, seed, jnp.logical_not(mode.reflects))
+        change = nearby.displacement(point, step, direction, seed, jnp.logical_not(mode.reflects), mode.is_relative)
         before = x.change if isinstance(x, Pair) else 0
         return Pair(point, near(x) + change, None if before is None else before + change)
 

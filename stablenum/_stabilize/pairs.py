@@ -45,12 +45,14 @@ class Mode(NamedTuple):
       flattens: whether an operation that has no derivative at the point keeps its slope from there nearby.
       flattens_roots: whether every infinite slope that meets a tangent at the point counts as such an
         operation. Forward mode has no cotangent to tell them by.
+      is_relative: whether a large argument takes a large step.
     """
 
     reflects: Flag
     keeps_guards: Flag = False
     flattens: Flag = False
     flattens_roots: Flag = False
+    is_relative: Flag = True
 
 
 class RunSettings(NamedTuple):

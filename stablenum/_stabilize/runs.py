@@ -62,7 +62,7 @@ class Runs:
     def run(self, settings: RunSettings, needed: Arrays | None = None) -> Run:
         positive = jnp.logical_not(settings.mode.reflects)
         changes = [
-            nearby.displacement(x, settings.step, settings.direction, seed, positive)
+            nearby.displacement(x, settings.step, settings.direction, seed, positive, settings.mode.is_relative)
             for seed, x in enumerate(self._point)
         ]
         if needed is not None:

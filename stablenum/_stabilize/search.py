@@ -30,6 +30,8 @@ _ATTEMPTS = (
     (Status.UNKNOWN, Mode(reflects=True)),
     # Elements that need steps of different sizes are no longer in each other's way.
     (Status.CROWDED, Mode(reflects=True)),
+    # An argument of 1e6 may only be an offset, and then its steps were too large beside those of the others.
+    (Status.CROWDED | Status.UNKNOWN | Status.JUMPS, Mode(reflects=True, is_relative=False)),
     # Only those that stay inside the domain.
     (Status.DOUBTFUL, Mode(reflects=False)),
     # Fewer arguments move now, and the value may jump no more. Or it was an epsilon that made it jump.

@@ -76,7 +76,7 @@ def _settings(level: jax.Array, direction: jax.Array, mode: Mode) -> RunSettings
         is_noisy=direction >= 2,
         seed=scrambled((DIRECTIONS * level + direction).astype(jnp.uint32)),
         reach=jnp.where(level < 0, probing.reach, reach),
-        mode=mode,
+        mode=mode._replace(is_relative=(level < 0) | mode.is_relative),
     )
 
 
@@ -129,6 +129,7 @@ def _evidence(state: _State, runs: Runs, mode: Mode) -> Evidence:
         # rounding allows, and that can be too late as well, as for `v = x**2 - 1e6`.
         is_far=(state.resolved > 3) | ((step > 1e-7) & (step * runs.largest_argument > 0.05)),
         is_large=step > 1,
+        is_tiny=step < 1e-11,
         is_reflected=(window.counts.outside.sum() > 0) & mode.reflects,
         # Two directions on which it is continuous are enough for a one-sided derivative.
         jumps=((gap.limit > 0.3 * window.distances[0]) & (gap.limit > 4 * gap.error)).sum() > 2,
