@@ -35,6 +35,7 @@ SECTIONS = {
         spiking.spikes,
         spiking.spike_cost,
         failing.failures,
+        failing.patches,
         memory.memory,
         auditing.audits,
         measuring.measurements,

@@ -51,6 +51,29 @@ def _scan(length: int) -> list[str]:
     return _row(f"scan of {length:,} steps", step, (w, xs), (w, xs.at[-2].set(-1)))
 
 
+def _patch(label: str, workload: Workload) -> list[str]:
+    timing.announce(label)
+    jax.clear_caches()
+    step, state, (x, labels, weights) = workload.make()
+    bare = jax.jit(step)
+    first = timing.seconds(lambda: bare(state, (x, labels, weights)))
+    errors: list[sn.NonFiniteError] = []
+    sn.guard(bare, on_error=errors.append)(state, (x, labels, 0 * weights))
+    search = timing.seconds(lambda: errors[0].report.patch)
+    if not errors[0].report.patch:
+        raise RuntimeError(f"{label}: {errors[0].report.trial.words}")
+    return [label, f"{first:.1f} s", f"{search:.1f} s ({search / first:.1f})"]
+
+
+def patches() -> Table:
+    """The time that a patch adds to a report, and in brackets as a ratio to the bare step's first call"""
+    return [
+        ["", "bare first call", "the patch"],
+        *(_patch(kind, Workload(kind)) for kind in INPUTS),
+        _patch("transformer of 12 layers", Workload("transformer", depth=12)),
+    ]
+
+
 def failures() -> Table:
     """From a failure to its report, and in brackets as a ratio to the bare step's first call"""
     return [

@@ -1,4 +1,4 @@
-"""Gives the search for a patch what it needs of a guard: the failing call, and a way to run an edited step."""
+"""Gives the search for a patch the failing call, and a way to run an edited step as a guard would."""
 
 from __future__ import annotations
 
@@ -62,7 +62,9 @@ def trial_of(
 
 def _symptom(plan: Plan, origin: Origin, node: Node | None, bad: tuple[str, ...]) -> Symptom:
     is_in_derivative = plan.step.differentiates and not any(loss.path in bad for loss in plan.losses)
-    return Symptom(plan.explainer.replay.body, node, origin, is_in_derivative)
+    return Symptom(
+        plan.explainer.replay.body, None if origin.phase == "input" else node, origin, is_in_derivative
+    )
 
 
 class _Patcher:
@@ -87,7 +89,9 @@ class _Patcher:
     def judge(self) -> Judge:
         plan, node = self._plan, self._symptom.node
         if node not in plan.judges:
-            plan.judges[node] = Judge(plan.explainer.replay, plan.roles, node, bool(plan.losses))
+            plan.judges[node] = self._settings(
+                Judge, plan.explainer.replay, plan.roles, node, bool(plan.losses)
+            )
         return plan.judges[node]
 
     def _run(self, drafts: Drafts, flat: FlatCall) -> Dispatched | None:
@@ -114,7 +118,7 @@ class _Patcher:
             failure = bad_outputs.read(call, outcome.bad)
             report, _, _, node = plan.explainer.explain(call.replay_inputs, failure, False, self._clock)
             if not report.ok:
-                return report.origin and _symptom(plan, report.origin, node, report.outputs)
+                return _symptom(plan, report.origin, node, report.outputs) if report.origin else None
         return None if outcome.assertion else _outputs(call)
 
     def traced_in_float64(self) -> Outputs | None:

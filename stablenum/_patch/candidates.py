@@ -56,7 +56,7 @@ class Candidates:
 
     def __init__(self, body: Body, node: Node | None, origin: Origin, drafts: Mapping[str, Draft]) -> None:
         self._body, self._origin, self._drafts = body, origin, drafts
-        self._node = None if origin.phase == "input" else node
+        self._node = node
         self._readers: dict[str, Reader | None] = {}
 
     def of_user(self) -> Iterator[Candidate]:
@@ -109,11 +109,11 @@ class Candidates:
         path = code.co_filename
         if self._readers.get(path) is None:
             draft = self._drafts.get(path) or Draft.of(code)
-            self._readers[path] = draft and Reader(draft, self._called(draft))
+            self._readers[path] = Reader(draft, self._called(draft)) if draft else None
         return self._readers[path]
 
     def _called(self, draft: Draft) -> dict[ast.AST, str]:
-        """Names the function of a library behind each call in the file, by the first operation that it made."""
+        """Names the library's function behind each call in the file, by the first operation that it made."""
         names: dict[Call, str] = {}
         for node in self._body.walk():
             calls = [call for call in source.codes(node) if not source.is_machinery(call[0].co_filename)]

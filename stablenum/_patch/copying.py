@@ -85,7 +85,7 @@ class _Copier:
 
     def _edited_code(self, fn: types.FunctionType) -> types.CodeType | None:
         draft = self._drafts.get(fn.__code__.co_filename)
-        return draft and draft.edited_code(fn.__code__)
+        return draft.edited_code(fn.__code__) if draft else None
 
     def _is_searched(self, file: str | None) -> bool:
         return file is not None and (module_of(file) is None or file in self._files)

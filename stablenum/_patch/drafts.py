@@ -214,7 +214,7 @@ def spliced(text: bytes, changes: Iterable[Change]) -> bytes:
 
 def parse(text: bytes) -> ast.Module:
     with warnings.catch_warnings(action="ignore"):  # The user has seen the file's warnings already.
-        return compile(text, "<draft>", "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+        return ast.parse(text)
 
 
 @functools.lru_cache(maxsize=16)

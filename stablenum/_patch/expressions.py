@@ -22,6 +22,7 @@ _SYNONYMS = {
     **{"acos": "arccos", "asin": "arcsin", "atan2": "arctan2", "logistic": "sigmoid", "expit": "sigmoid"},
     **{"reduce_sum": "sum", "reduce_prod": "prod", "vector_norm": "norm", "min": "minimum"},
 }
+_PICKS = ("take_along_axis", "take", "diag", "diagonal")
 _REDUCTIONS = ("sum", "mean", "prod", "var", "std", "average", "softmax", "log_softmax", "logsumexp")
 # The names of the positional arguments that follow a function's array.
 _OPTIONS = {"norm": ("ord", "axis", "keepdims"), **dict.fromkeys(_REDUCTIONS, ("axis",))}
@@ -62,6 +63,7 @@ class Match(NamedTuple):
       options: the keyword arguments of the first call that the pattern gave `**k`.
       rest: the arguments that `*rest` took.
       nodes: the parts of the source that the pattern's operations fitted.
+      pick: the expression that `pick` fitted, and the array in it.
     """
 
     letters: Mapping[str, ast.AST] = {}
@@ -69,6 +71,7 @@ class Match(NamedTuple):
     rest: Sequence[ast.AST] = ()
     nodes: tuple[ast.AST, ...] = ()
     names: tuple[ast.Name, ...] = ()
+    pick: tuple[ast.AST, ...] = ()
 
 
 @functools.cache
@@ -122,7 +125,7 @@ class Reader:
         return (last.statement, last.value) if not is_rebound and any(x in around for x in branch) else None
 
     def means_the_same_at(self, node: ast.AST, place: ast.AST, skipped: Collection[ast.AST] = ()) -> bool:
-        """Tells whether no name in `node` has another value at `place`, once `skipped` statements are gone."""
+        """Tells whether no name in `node` has another value at `place`, but for `skipped` statements."""
         return place not in self.draft or all(
             self._last_assignment(x.id, x) == self._last_assignment(x.id, place, skipped)
             for x in ast.walk(node)
@@ -177,13 +180,15 @@ class Reader:
             yield from (x._replace(names=(node, *x.names)) for x in self.readings(defined[1]))
         elif isinstance(node, ast.Subscript) and _only_adds_axes(node.slice):
             yield from self.readings(node.value)
+        elif isinstance(node, ast.Subscript):
+            yield Operation("pick", [node.value], nodes=(node,))
         elif found := self.operation(node):
             for each in self._equivalents(found):
                 yield each._replace(nodes=(node,))
 
     def operation(self, node: ast.AST) -> Operation | None:
         if isinstance(node, (ast.BinOp, ast.AugAssign)) and type(node.op) in _OPERATORS:
-            operands = (node.left, node.right) if isinstance(node, ast.BinOp) else (node.target, node.value)
+            operands = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.target, node.value]
             return Operation(_OPERATORS[type(node.op)], operands)
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
             return Operation("neg", [node.operand])
@@ -215,6 +220,8 @@ class Reader:
                 yield Operation("pow", [operands[0], ast.Constant(2)])
         elif name == "pow" and len(operands) == 2 and abs(number(operands[1]) or 0) == 0.5:
             yield Operation("sqrt" if number(operands[1]) == 0.5 else "rsqrt", operands[:1])
+        elif name in _PICKS and operands:
+            yield Operation("pick", operands[:1])
         elif name in _DEFINITIONS and len(operands) == 1:
             yield from self.readings(substituted(_DEFINITIONS[name], x=operands[0]))
 
@@ -253,6 +260,7 @@ class Reader:
                     match._replace(
                         options=found.options if has_options and match.options is None else match.options,
                         rest=found.operands[len(parts) :] if has_rest else match.rest,
+                        pick=(found.nodes[0], found.operands[0]) if name == "pick" else match.pick,
                         nodes=(*match.nodes, *found.nodes),
                         names=(*match.names, *found.names),
                     ),

@@ -70,6 +70,9 @@ class Judge:
         self._step, self._wide = replay.step, WideStep(replay.step, body=replay.body)
         self._positions = [check.position for check in self._step.outputs]
         self._loss = None if returns_loss else truth.unreturned_loss(replay.body, replay.phases)
+        updated = {i: roles.of[roles.updates[i]] for i in self._positions if i in roles.updates}
+        self._moments = {i for i, role in updated.items() if role is Role.OPTIMIZER}
+        self._adapted = {i for i, role in updated.items() if role is Role.PARAMETER and self._moments}
         self._programs: dict[bool, WideProgram] = {}
 
     def _program(self, is_singular: bool) -> WideProgram:
@@ -77,7 +80,7 @@ class Judge:
             replay, options = self._replay, {}
             if is_singular:
                 regions = truth.regions_of(replay.body, replay.phases, self._fault)
-                options = {"evaluator": functools.partial(truth.SingularEvaluator, regions)}
+                options = {"walker": functools.partial(truth.SingularEvaluator, regions)}
             recorded = [self._loss] if self._loss else []
             self._programs[is_singular] = WideProgram(
                 self._wide, (), recorded, None, self._positions, **options
@@ -118,14 +121,18 @@ class Judge:
         return [each for each in found if self._is_usable(each.outputs)]
 
     def _is_usable(self, outputs: Outputs) -> bool:
-        return not any(np.isnan(x).any() for x in outputs.values()) and np.isfinite(outputs.get(-1, 0))
+        return not any(np.isnan(x).any() for x in outputs.values()) and bool(np.isfinite(outputs.get(-1, 0)))
 
     def _limit_or_rest(self, at_point: Outputs, moved: list[list[Outputs]], needs: Needs) -> list[Truth]:
         limits = {
             i: _limit(rest, [[run[i] for run in runs] for runs in moved]) for i, rest in at_point.items()
         }
         slack = {i: float(error[exists].max()) for i, (_, error, exists) in limits.items() if exists.any()}
-        if needs.is_in_loss and slack.keys() <= self._adapted:
+        if (
+            needs.is_in_loss
+            and self._adapted
+            and not any(i in self._moments or not at_point[i].ndim for i in slack)
+        ):
             slack = {}  # Adam's first update is a sign, which can agree in all directions by chance.
         if slack and not needs.may_move:
             return []
@@ -161,14 +168,6 @@ class Judge:
         return found.words.format(_rounded_up(worst)) if is_close else None
 
     @functools.cached_property
-    def _adapted(self) -> set[int]:
-        """The results that are new parameters, if the optimizer's moments are results too."""
-        roles = {
-            i: self._roles.of[self._roles.updates[i]] for i in self._positions if i in self._roles.updates
-        }
-        return {i for i, role in roles.items() if role is Role.PARAMETER and Role.OPTIMIZER in roles.values()}
-
-    @functools.cached_property
     def _tolerance(self) -> float:
         products = (
             node.eqn.invars[0].aval.dtype for node in self._step.nodes if node.op.kind is Kind.PRODUCT
@@ -198,9 +197,14 @@ def _limit(rest: np.ndarray, moved: list[list[np.ndarray]]) -> _Nearby:
         # That mean would cancel a pole too.
         far_odd, odd = (abs(w - x) + abs(y - z) for w, x, y, z in moved)
         differs |= np.where(np.isfinite(rest), odd > 2 * far_odd + 0.01 * distance, odd > 0.2 * distance)
-        return _Nearby(
-            limit, error, (error <= 0.2 * distance) & ~differs & (distance > 1e-6 * _largest(rest))
-        )
+        is_elsewhere = distance > 1e-6 * _largest(rest)
+        exists = (error <= 0.2 * distance) & ~differs & is_elsewhere
+        far_size, size = (np.max(np.abs(runs), axis=0) for runs in moved)
+        vanishes = ~np.isfinite(rest) & (size <= 0.4 * far_size)  # As a root of the step does, or faster.
+        limit, error, exists = np.where(vanishes, 0, limit), np.where(vanishes, 0, error), exists | vanishes
+        # Among a million elements, thousands agree roughly by chance, and a few closely.
+        is_sure, count = exists & (error <= 1e-3 * distance), is_elsewhere.sum()
+        return _Nearby(limit, error, exists & (exists.sum() > 0.5 * count or is_sure.sum() > 0.01 * count))
 
 
 def _gaps_and_change(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import functools
+import contextvars
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ from stablenum._jaxpr.nodes import Body, Node, Value
 from stablenum._patch.candidates import OF_SIZE, Candidate, Candidates
 from stablenum._patch.drafts import Draft
 from stablenum._patch.judge import Judge, Needs, Outputs, Truth
+from stablenum._patch.truth import before
 from stablenum._replay import clock
 from stablenum._report.diagnosis import Action, Cause
 from stablenum._report.origin import Origin
@@ -58,8 +60,8 @@ class PatchSearch:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self._tried: set[tuple[bytes, ...]] = set()
-        self._has_run = self._has_truth = False
-        self._truths = functools.cache(self._find_truths)
+        self._truths: dict[Needs | None, list[Truth]] = {}
+        self._has_run = False
 
     def run(self, symptom: Symptom) -> Trial:
         for drafts, evidence in self._cures([symptom], {}, may_drop=True):
@@ -68,19 +70,19 @@ class PatchSearch:
         if is_elsewhere(origin):
             where = "of this line is right, as the fault lies before it"
             return Trial(f"No edit {where if origin.file else 'is right, as the fault is in the inputs'}.")
-        if self._truths.cache_info().currsize and not self._has_truth:
+        truths = (truth.outputs.values() for found in self._truths.values() for truth in found)
+        if self._truths and not any(all(np.isfinite(x).all() for x in outputs) for outputs in truths):
             lacks = "no finite result in float64" + ", and no limit here" * (origin.kind not in OF_SIZE)
             return Trial(f"No edit could be checked, as the step has {lacks}.")
         return Trial("None of the edits that were tried gave the true result." * self._has_run)
 
     def _find_truths(self, needs: Needs | None) -> list[Truth]:
-        clock.set_stage("running the step in float64")
-        if needs:
-            found = self._subject.judge().truths(self._subject.arrays, needs)
-        else:
-            found = [Truth(outputs) for outputs in [self._subject.traced_in_float64()] if outputs]
-        self._has_truth |= any(all(np.isfinite(x).all() for x in each.outputs.values()) for each in found)
-        return found
+        if needs not in self._truths:
+            if needs:
+                self._truths[needs] = self._subject.judge().truths(self._subject.arrays, needs)
+            else:
+                self._truths[needs] = [Truth(found) for found in [self._subject.traced_in_float64()] if found]
+        return self._truths[needs]
 
     def _evidence(self, results: Outputs, needs: Needs) -> str | None:
         """JAX 0.12 traces `ndtr` and `gamma` for float32 with formulas that end where its range does. So an
@@ -90,7 +92,7 @@ class PatchSearch:
         truths = (
             truth
             for each in ([needs] if needs.is_singular else [needs, None])
-            for truth in self._truths(each)
+            for truth in self._find_truths(each)
         )
         return next(filter(None, (judge.evidence(truth, arrays, results, needs) for truth in truths)), None)
 
@@ -101,18 +103,24 @@ class PatchSearch:
             texts = tuple(each.text for each in edited.values())
             needs = Needs(
                 is_singular=any(origin.kind not in OF_SIZE for origin in origins),
-                may_drop=may_drop and not has_limit and _may_be_padding(origins),
+                may_drop=may_drop and not has_limit and all(map(_may_be_padding, symptoms)),
                 may_move=not any(map(is_elsewhere, origins)),
                 is_in_loss=all(map(_is_in_loss, symptoms)),
             )
             if len(self._tried) == _MOST_TRIALS:
                 return
-            # Behind an overflow there may be a singular point, so its truth is looked for after the run.
-            if texts in self._tried or (needs.is_singular and not self._truths(needs)):
-                continue
+            if texts in self._tried or (
+                needs in self._truths and needs.is_singular and not self._truths[needs]
+            ):
+                continue  # Behind an overflow there may be a singular point, which gives a truth.
             self._tried.add(texts)
             clock.set_stage(f"trying edit {len(self._tried)}")
-            result = self._subject.attempt(edited)
+            with ThreadPoolExecutor(
+                1, "stablenum"
+            ) as pool:  # Both are mostly compiling, which frees the GIL.
+                truths = pool.submit(contextvars.copy_context().run, self._find_truths, needs)
+                result = self._subject.attempt(edited)
+                truths.result()
             self._has_run |= result is not None
             if isinstance(result, dict):
                 if evidence := self._evidence(result, needs):
@@ -123,12 +131,15 @@ class PatchSearch:
                     yield from self._cures([*symptoms, result], edited, may_drop and not has_limit)
 
 
-def _may_be_padding(origins: Sequence[Origin]) -> bool:
-    return all(origin.kind in (*_AT_A_POINT, *OF_SIZE) for origin in origins)
+def _may_be_padding(symptom: Symptom) -> bool:
+    """Padding is a part of an array. Scalars alone, as in `step / warmup_steps`, have none."""
+    nodes = [symptom.node, *before(symptom.node)] if symptom.node else []
+    has_arrays = any(atom.aval.shape for node in nodes for atom in node.eqn.invars)
+    return has_arrays and symptom.origin.kind in (*_AT_A_POINT, *OF_SIZE)
 
 
 def _is_in_loss(symptom: Symptom) -> bool:
-    return symptom.origin.phase == "input" or symptom.node is None or phases.is_differentiated(symptom.node)
+    return symptom.node is None or phases.is_differentiated(symptom.node)
 
 
 def _identity(symptom: Symptom, drafts: Drafts) -> tuple[object, ...]:
@@ -139,9 +150,8 @@ def _identity(symptom: Symptom, drafts: Drafts) -> tuple[object, ...]:
 def _candidates(symptom: Symptom, drafts: Drafts) -> Iterator[Candidate]:
     candidates = Candidates(symptom.body, symptom.node, symptom.origin, drafts)
     edits_line = not is_elsewhere(symptom.origin)
-    stabilizes = (
-        symptom.is_in_derivative and symptom.origin.kind is not Cause.OVERFLOW and _is_in_loss(symptom)
-    )
+    is_true_overflow = symptom.origin.kind is Cause.OVERFLOW and symptom.origin.phase == "backward"
+    stabilizes = symptom.is_in_derivative and _is_in_loss(symptom) and not is_true_overflow
     return itertools.chain(
         candidates.of_user() if edits_line else (),
         candidates.stabilized() if stabilizes else (),
@@ -159,5 +169,5 @@ def _with_patch(drafts: Drafts, evidence: str) -> Trial:
         for line in diff.split("\n")
         if line[:1] in ("+", "-") and line[:4] not in ("+++ ", "--- ")
     )
-    why = "There is no diff, as that code is in a notebook, in an installed package or in a file that has changed."
+    why = "There is no diff for a notebook, an installed package or a file that has changed."
     return Trial(f"{words} {why}", tuple(changed))

@@ -3,6 +3,8 @@
 In a pattern, a letter stands for any expression, `**k` for a call's options and `*rest` for its other
 arguments. In a replacement, `{k}` passes those options on, and `{axis}` and `{ord}` only that one. `{x:neg}`
 is minus `x`, and `{owner}` is what comes before the dot in the pattern's innermost call.
+
+`pick` is any choice of elements, such as `p[rows, labels]`, and is spelt again as `{before}...{after}`.
 """
 
 from __future__ import annotations
@@ -32,9 +34,16 @@ def _rows(use: Use, rows: dict[str, str]) -> list[Rewrite]:
 _IDENTITIES = {
     "log(softmax(x, **k))": "{jax}.nn.log_softmax({x}{k})",
     "log(exp(x) / sum(exp(x), **k))": "{jax}.nn.log_softmax({x}{axis})",
+    "log(pick(softmax(x, **k)))": "{before}{jax}.nn.log_softmax({x}{k}){after}",
+    "log(pick(exp(x)) / sum(exp(x), **k))": "{before}{x}{after} - {jax}.nn.logsumexp({x}{k})",
+    "log(exp(y) / sum(exp(x), **k))": "{y} - {jax}.nn.logsumexp({x}{k})",
+    "log(exp(y) / (exp(y) + sum(exp(x), **k)))": "{jax}.nn.log_sigmoid({y} - {jax}.nn.logsumexp({x}{k}))",
     "exp(x) / sum(exp(x), **k)": "{jax}.nn.softmax({x}{axis})",
     "log(sum(exp(x), **k))": "{jax}.nn.logsumexp({x}{k})",
     "log(sum(b * exp(x), **k))": "{jax}.nn.logsumexp({x}, b={b}{k})",
+    "log(sum(b * (exp(x) / c), **k))": "{jax}.nn.logsumexp({x}, b={b} / {c}{k})",
+    "log(sum(b * pdf(x, *rest), **k))": "{jax}.nn.logsumexp({owner}.logpdf({x}{rest}), b={b}{k})",
+    "log(sum(b * softmax(x, **k), **k))": "{jax}.nn.logsumexp({jax}.nn.log_softmax({x}), b={b}{k})",
     "log(mean(exp(x), **k))": "{jax}.nn.logmeanexp({x}{k})",
     "log(1 + exp(x))": "{jax}.nn.softplus({x})",
     "log(exp(x) + exp(y))": "{jnp}.logaddexp({x}, {y})",

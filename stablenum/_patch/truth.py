@@ -21,7 +21,7 @@ from jax.typing import ArrayLike
 
 from stablenum._jaxpr import dataflow, source
 from stablenum._jaxpr.nodes import Aval, Body, Node, Value
-from stablenum._jaxpr.phases import Phases
+from stablenum._jaxpr.phases import Phases, is_differentiated
 from stablenum._jaxpr.sites import holds_floats
 from stablenum._primitives import Kind
 from stablenum._stabilize import nearby
@@ -57,9 +57,9 @@ class Regions(NamedTuple):
     """Which parts of a step each rule applies to.
 
     Attributes:
-      moved: the operations before the fault, each with a seed. Their zeros move too, since no argument may reach them: a
-        distance matrix has zeros on its diagonal wherever the points are.
-      affected: the operations from the fault on.
+      moved: the operations before the fault, each with a seed. Their zeros move too, since no argument may
+        reach them: a distance matrix has zeros on its diagonal wherever the points are.
+      affected: the operations that a fault may reach.
       feeding_curves: those whose result goes into something that is not linear, with no sum between. To drop
         `b` from `(a - b) ** 2` would not make it add nothing.
     """
@@ -70,10 +70,44 @@ class Regions(NamedTuple):
     feeding_curves: Collection[Node]
 
 
+class _Affected(dataflow.Forward[bool]):
+    """Finds the operations that may meet a value which is not finite. The others need no rule, and leaving
+    them alone halves the time to compile.
+    """
+
+    def __init__(self, phases: Phases, sources: Collection[Node]) -> None:
+        self._phases, self._sources, self.nodes = phases, sources, set[Node]()
+
+    def constant(self, value: Value, aval: Aval) -> bool:
+        return not self._sources
+
+    def join(self, facts: Sequence[bool]) -> bool:
+        return any(facts)
+
+    def primitive(self, node: Node, facts: list[bool]) -> list[bool]:
+        is_slope = self._phases.is_backward(node) and _makes_slope(node)
+        is_affected = any(facts) or node in self._sources or (is_slope and _may_be_singular(node))
+        self.nodes |= {node} if is_affected else set()
+        return [is_affected and not is_slope and holds_floats(var.aval) for var in node.eqn.outvars]
+
+
+def _makes_slope(node: Node) -> bool:
+    return node.op.kind in (Kind.ELEMENTWISE, Kind.PRODUCT, Kind.MATRIX) and node.name not in _LINEAR
+
+
+def _may_be_singular(node: Node) -> bool:
+    return bool(node.op.domain or node.op.edges) or node.op.kind is Kind.MATRIX or node.name == "reduce_max"
+
+
 def regions_of(body: Body, phases: Phases, fault: Node | None) -> Regions:
+    """`fault` is None for a bad input."""
     forward = [node for node in body.walk() if not node.bodies and not phases.is_backward(node)]
-    first = next(iter(fault.loops()), fault) if fault else body.nodes[0]
-    affected = set(itertools.dropwhile(lambda node: node is not first, body.walk()))
+    earlier, sources = before(fault) if fault else [], set()
+    if fault:  # A second fault may come later. If the first is in the loss, it is hardly in the optimizer.
+        later = filter(_may_be_singular, itertools.dropwhile(lambda node: node is not fault, body.walk()))
+        sources = {fault, *earlier, *(x for x in later if is_differentiated(x) == is_differentiated(fault))}
+    affected = _Affected(phases, sources)
+    affected.run(body, [fault is None] * len(body.invars))
 
     def linear_step(place: dataflow.Place) -> list[dataflow.Place]:
         node = place.producer
@@ -83,9 +117,8 @@ def regions_of(body: Body, phases: Phases, fault: Node | None) -> Regions:
 
     curved = (place for node in forward for place in _curved_operands(node))
     feeding = {place.producer for place in dataflow.backward(curved, linear_step)}
-    earlier, is_forward = _before(fault) if fault else [], set(forward).__contains__
-    moved = [node for node in earlier if is_forward(node) and not _is_mask(node)]
-    return Regions(phases, _numbered(moved), affected, feeding - {None})  # type: ignore[arg-type]
+    moved = [node for node in earlier if not phases.is_backward(node) and not _is_mask(node)]
+    return Regions(phases, _numbered(moved), affected.nodes, feeding - {None})  # type: ignore[arg-type]
 
 
 def _curved_operands(node: Node) -> list[dataflow.Place]:
@@ -97,8 +130,9 @@ def _curved_operands(node: Node) -> list[dataflow.Place]:
     return operands[1:] if node.name == "div" else operands
 
 
-def _before(fault: Node) -> list[Node]:
-    places, found = dataflow.operands(fault), {}
+def before(fault: Node) -> list[Node]:
+    """Returns the nearest operations that the operands of a fault come from."""
+    places, found = dataflow.operands(fault), dict[Node, None]()
     seen = {place.key for place in places}
     for place in places:
         node = place.producer
@@ -159,7 +193,7 @@ def _is_real(aval: Aval) -> bool:
 @functools.cache
 def directions() -> np.ndarray:
     """Returns the directions of `stabilize`, each as one short vector that an array of any size repeats."""
-    zeros, numbers = np.zeros(_PERIOD, np.float32), np.arange(nearby.DIRECTIONS)
+    zeros, numbers = jnp.zeros(_PERIOD, np.float32), np.arange(nearby.DIRECTIONS)
     return np.float64(jax.jit(jax.vmap(lambda i: nearby.displacement(zeros, 1.0, i, seed=0)))(numbers))
 
 
@@ -187,7 +221,7 @@ class SingularEvaluator(WideEvaluator):
 
     def __init__(self, regions: Regions, *args: object) -> None:
         super().__init__(*args)  # type: ignore[arg-type]
-        self._regions, self._mode = regions, self.given.extra
+        self._regions, self._mode = regions, self.extra
 
     def closure(self, body: Body) -> list[Value]:
         shift, consts = self._mode.shift, super().closure(body)
@@ -202,15 +236,17 @@ class SingularEvaluator(WideEvaluator):
             or is_draw(node)
         ):
             return exact(boxes)
-        boxes = self._into_domain(node, boxes)
+        is_affected = node in regions.affected
+        boxes = self._into_domain(node, boxes) if is_affected else boxes
         if regions.phases.is_backward(node):
+            if not (is_affected and _makes_slope(node)):
+                return exact(boxes)
             if node.op.kind is Kind.PRODUCT:
                 return exact(
                     [_zero_if(mode.zero_slopes, x) if holds_floats(jax.typeof(x)) else x for x in boxes]
                 )
-            makes_slope = node.op.kind in (Kind.ELEMENTWISE, Kind.MATRIX) and node.name not in _LINEAR
-            return [_zero_if(mode.zero_slopes, x) for x in exact(boxes)] if makes_slope else exact(boxes)
-        first, *others = self._forward(node, boxes) if node in regions.affected else exact(boxes)
+            return [_zero_if(mode.zero_slopes, x) for x in exact(boxes)]
+        first, *others = self._forward(node, boxes) if is_affected else exact(boxes)
         if node.op.underflows and node.op.kind is Kind.ELEMENTWISE and not node.op.keeps_zero:
             first = jnp.where(mode.zero_slopes & (first == 0) & jnp.isfinite(boxes[0]), _TINY, first)
         if node in regions.moved:
@@ -218,7 +254,7 @@ class SingularEvaluator(WideEvaluator):
         return [first, *others]
 
     def _into_domain(self, node: Node, boxes: list[Value]) -> list[Value]:
-        """Takes an operand that rounding put past an end to that end, and reflects one that was moved there."""
+        """Takes an operand that rounding put past an end to that end. Reflects one that was moved there."""
         for edge in node.op.edges if node.name != "pow" else ():
             aval = node.eqn.invars[edge.operand].aval
             if edge.is_end and _is_real(aval):

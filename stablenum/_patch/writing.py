@@ -45,7 +45,13 @@ def rewritten(reader: Reader, root: Any, template: str, match: Match, fill: ast.
 
     calls = [node.func for node in match.nodes if isinstance(node, ast.Call)]
     owner = getattr(calls[-1], "value", None) if calls else None
+    before, after = "", ""
+    if match.pick:
+        (start, end), (array_start, array_end) = map(draft.span, match.pick)
+        before, after = draft.text[start:array_start].decode(), draft.text[array_end:end].decode()
     text = template.format(
+        before=before,
+        after=after,
         **{letter: _Letter(draft, node) for letter, node in match.letters.items()},
         **{short: f"\0{short}\0" for short in MODULES},
         k=keywords(options),
@@ -67,7 +73,15 @@ def rewritten(reader: Reader, root: Any, template: str, match: Match, fill: ast.
 
 
 def _kept(match: Match, fill: ast.AST | None) -> list[ast.AST]:
-    return [*match.letters.values(), *(match.options or {}).values(), *match.rest, *filter(None, [fill])]
+    indices = [x for pick in match.pick[:1] for x in ast.walk(pick) if isinstance(x, ast.Name)]
+    indices = [x for x in indices if x not in set(ast.walk(match.pick[1]))]
+    return [
+        *match.letters.values(),
+        *(match.options or {}).values(),
+        *match.rest,
+        *indices,
+        *filter(None, [fill]),
+    ]
 
 
 def _lines_of(draft: Draft, statement: Any) -> tuple[int, int]:
@@ -90,7 +104,7 @@ def _unused(reader: Reader, root: ast.AST, match: Match, fill: ast.AST | None) -
     """
     draft, function = reader.draft, reader.draft.function_of(root)
     kept = {node for x in _kept(match, fill) for node in ast.walk(x)}
-    replaced, unused = set(ast.walk(root)) - kept, []
+    replaced, unused = set(ast.walk(root)) - kept, list[ast.AST]()
     seen_through = {defined[0] for name in match.names if (defined := reader.definition(name))}
     for statement in sorted(seen_through, key=end_of, reverse=True):
         is_alone = draft.text[slice(*_lines_of(draft, statement))].strip() == draft.source(statement).encode()

@@ -50,6 +50,7 @@ class Given(NamedTuple):
         would keep XLA from sharing kernels between layers, and 12 layers took four times as long to compile.
       repeats: for each recorded node, whether it gives what its record holds in place of its own result.
       most_trips: where each `while` is cut off. In another precision it may never end.
+      extra: a pytree of arrays for a subclass of the evaluator.
     """
 
     consts: list[list[Value]]
@@ -57,6 +58,7 @@ class Given(NamedTuple):
     bits: list[Value]
     repeats: list[Value]
     most_trips: Value
+    extra: Any = None
 
 
 class Trail(NamedTuple):
@@ -114,7 +116,7 @@ class WideEvaluator(Evaluator):
 
     def __init__(self, root: Body, recipe: Recipe, given: Given, records: dict[int, list[Value]]) -> None:
         super().__init__(Trail(records, jnp.int32(0)))
-        self._recipe, self._given = recipe, given
+        self._recipe, self._given, self.extra = recipe, given, given.extra
         self._consts = dict(zip(closures(root), given.consts, strict=True))
         self._tapes = dict(zip(effects.recordable(root), given.tapes, strict=True))
 

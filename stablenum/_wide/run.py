@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -160,6 +160,7 @@ class WideProgram:
       recorded: the nodes whose results come back.
       sample: the most elements to record of each result, or None for all.
       outputs: the positions of the step's results that come back, or None for all.
+      walker: makes the evaluator.
     """
 
     def __init__(
@@ -169,12 +170,13 @@ class WideProgram:
         recorded: Sequence[Node] = (),
         sample: int | None = None,
         outputs: Sequence[int] | None = None,
+        walker: Callable[..., WideEvaluator] = WideEvaluator,
     ) -> None:
         numbers = ({node: i for i, node in enumerate(nodes)} for nodes in (rounding, recorded))
         self._wide, self._recipe = wide, (recipe := Recipe(wide.platform, *numbers, sample))  # type: ignore[call-arg,arg-type]
 
         def program(arrays: list[Value], given: Given, records: dict[int, list[Value]]) -> Any:
-            walk = WideEvaluator(wide.body, recipe, given, records)
+            walk = walker(wide.body, recipe, given, records)
             outs = walk.run(wide.body, operations.widened(arrays, wide.body.invars))
             return outs if outputs is None else [outs[i] for i in outputs], walk.state
 
@@ -187,6 +189,7 @@ class WideProgram:
         bits: Mapping[Node, int] | None = None,
         repeated: Records | None = None,
         most_trips: int = _MOST_TRIPS,
+        extra: Any = None,
     ) -> WideRun:
         """Runs the step on `WideStep.inputs`.
 
@@ -202,6 +205,7 @@ class WideProgram:
             [levels[bits.get(node, DOUBLE)] for node in recipe.rounding],
             [np.bool_(node in repeated) for node in recipe.recorded],
             np.int32(min(most_trips, _MOST_TRIPS)),
+            extra,
         )
         records = {
             number: list(repeated.get(node) or evaluator.blank_record(node, recipe.sample))

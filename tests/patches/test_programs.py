@@ -6,6 +6,7 @@ import linecache
 import pickle
 import subprocess
 import sys
+import textwrap
 
 import jax
 import numpy as np
@@ -13,6 +14,8 @@ import pytest
 import scipy.special
 
 import stablenum as sn
+from stablenum.__main__ import main
+from stablenum._replay.clock import Clock
 from tests.patches.support import added, apply, assert_true, cured, load, refused, write
 from tests.support import failure
 
@@ -92,7 +95,8 @@ def test_a_value_that_something_else_reads_stays(tmp_path):
 
 STYLES = {
     "its own names": (
-        b"import jax.numpy as np\nimport stablenum as safe\n\ndef step(x):\n    return x / np.max(x, 1)[:, None]\n",
+        b"import jax.numpy as np\nimport stablenum as safe\n\ndef step(x):\n"
+        b"    return x / np.max(x, 1)[:, None]\n",
         b"import jax.numpy as np\nimport stablenum as safe\n\ndef step(x):\n"
         b"    return safe.safe_divide(x, np.max(x, 1)[:, None])\n",
     ),
@@ -103,10 +107,12 @@ STYLES = {
     ),
     "a name that is taken": (
         b"import math as sn\ndef step(x):\n    return x / x.max(1)[:, None]\n",
-        b"import math as sn\nimport stablenum\ndef step(x):\n    return stablenum.safe_divide(x, x.max(1)[:, None])\n",
+        b"import math as sn\nimport stablenum\ndef step(x):\n"
+        b"    return stablenum.safe_divide(x, x.max(1)[:, None])\n",
     ),
     "arguments with comments": (
-        b"import jax.numpy as jnp\ndef step(x):\n    return jnp.divide(\n        x,  # rows\n        x.max(1)[:, None],\n    )\n",
+        b"import jax.numpy as jnp\ndef step(x):\n"
+        b"    return jnp.divide(\n        x,  # rows\n        x.max(1)[:, None],\n    )\n",
         b"import jax.numpy as jnp\nimport stablenum as sn\ndef step(x):\n"
         b"    return sn.safe_divide(\n        x,  # rows\n        x.max(1)[:, None],\n    )\n",
     ),
@@ -216,8 +222,6 @@ FRAMEWORKS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FRAMEWORKS)
 def test_a_train_step_gives_what_it_does_without_the_padding(name, tmp_path):
-    import textwrap
-
     file = write(tmp_path, TRAINING + textwrap.dedent(FRAMEWORKS[name]))
     step, (*state, x) = load(file)
     true = jax.tree.map(np.float64, jax.tree.leaves(step(*state, x[:5])))
@@ -278,6 +282,7 @@ WRONG = {
     ),
     "a sign that is wrong beside one that is rounding": ("jnp.sqrt(x).sum()", [-1e-9, -4]),
     "a divided difference": ("(jnp.exp(x[:, None]) - jnp.exp(x)) / (x[:, None] - x)", [1, 2]),
+    "scalars, which are no padding": ("2 + (x > 1).astype(int) / x", 0),
     "a pole": ("(1 / x).sum()", [0, 1]),
 }
 
@@ -350,8 +355,6 @@ def test_a_step_with_side_effects_gets_no_trial(tmp_path, capsys):
 
 
 def test_trials_keep_to_the_budget(tmp_path, monkeypatch):
-    from stablenum._replay.clock import Clock
-
     step, _ = load(write(tmp_path, LOG_OF_SOFTMAX))
     report = failure(step, LOGITS, budget=600).report
     monkeypatch.setattr(Clock, "seconds_left", lambda _: 0)
@@ -384,8 +387,6 @@ def test_a_function_that_has_changed_gets_nothing(tmp_path):
 
 
 def test_the_patch_is_in_every_form_of_the_report(tmp_path):
-    from stablenum.__main__ import main
-
     file = write(tmp_path, LOG_OF_SOFTMAX.replace("(x))", "(x))  # <b>\x1b"))
     error = failure(load(file)[0], LOGITS, dump=tmp_path / "dumps")
     report, line = error.report, "return jax.nn.log_softmax(x)  # <b>\x1b"

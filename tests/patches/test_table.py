@@ -36,6 +36,17 @@ INF = np.inf
 OF_SIZE = {
     "log(softmax(x, **k))": ("log(softmax(x, axis=0))", [120, 1], [900, 1]),
     "log(exp(x) / sum(exp(x), **k))": ("log(exp(x) / sum(exp(x)))", [120, 1], [900, 1]),
+    "log(pick(softmax(x, **k)))": ("log(take(softmax(x), array([1, 1, 0]), axis=0))", [120, 1], [900, 1]),
+    "log(pick(exp(x)) / sum(exp(x), **k))": ("log(exp(x + 1)[1] / exp(x + 1).sum())", [120, 1], [900, 1]),
+    "log(exp(y) / sum(exp(x), **k))": ("log(exp(x[1]) / exp(x).sum())", [120, 1], [900, 1]),
+    "log(exp(y) / (exp(y) + sum(exp(x), **k)))": (
+        "log(exp(x[1]) / (exp(x[1]) + exp(x).sum()))",
+        [120, 1],
+        [900, 1],
+    ),
+    "log(sum(b * (exp(x) / c), **k))": ("log(sum(0.5 * (exp(x) / 3)))", [-120, -121], [-900, -901]),
+    "log(sum(b * pdf(x, *rest), **k))": ("log(sum(0.5 * stats.laplace.pdf(x, 1)))", [120, 121], [900, 901]),
+    "log(sum(b * softmax(x, **k), **k))": ("log(sum(softmax(x) * arange(2), 0))", [120, 1], [900, 1]),
     "exp(x) / sum(exp(x), **k)": ("exp(x) / exp(x).sum(0)", [100, 99], [900, 899]),
     "log(sum(exp(x), **k))": ("log(sum(exp(x), 0))", [100, 99], [900, 899]),
     "log(sum(b * exp(x), **k))": ("log(sum(exp(x) * arange(2)))", [100, 99], [900, 899]),
