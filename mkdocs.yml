@@ -3,25 +3,30 @@ site_description: Prevent, find and repair NaNs in JAX.
 theme:
   name: readthedocs
 nav:
-  - index.md
-  - my-loss-is-nan.md
-  - reports.md
-  - why.md
-  - checker.md
-  - dumps.md
-  - audit.md
-  - functions.md
-  - layers.md
-  - optax.md
-  - keras.md
-  - ranges.md
-  - loss-scaling.md
-  - stabilize.md
-  - performance.md
-  - limits.md
-  - migrating.md
-  - architecture.md
-  - reference.md
+  - Tutorial: index.md
+  - Guides:
+      - my-loss-is-nan.md
+      - run.md
+      - spikes.md
+      - precision.md
+      - audit.md
+      - stabilize.md
+      - recipes.md
+      - keras.md
+      - migrating.md
+  - Reference:
+      - reports.md
+      - patches.md
+      - checker.md
+      - dumps.md
+      - functions.md
+      - layers.md
+      - optax.md
+      - limits.md
+      - performance.md
+      - reference.md
+  - Internals:
+      - architecture.md
 validation:
   omitted_files: warn
   anchors: warn

@@ -9,6 +9,7 @@ from examples import (
     last_batch,
     relative_error,
     sequence_batch_norm,
+    spiky_lm,
     zero_weights,
 )
 from tests.support import ROOT, all_finite, assert_close
@@ -88,4 +89,13 @@ def test_corrupt_batches(tmp_path):
     data = np.ones((1347, 64), np.float32), np.zeros(1347)
     corrupt = sum(not (images == 1).all() for images, _ in corrupt_batches.batches(*data))
     assert accuracy > 0.9 and 0.8 * corrupt <= skips <= corrupt
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_spiky_lm(tmp_path):
+    runs = spiky_lm.main(tmp_path / "plot.png")
+    (plain, (batch, rate, *_)), (protected, _) = runs["plain"], runs["protected"]
+    assert (batch.step, batch.examples) == (spiky_lm.BAD_STEP, (3,))
+    assert rate.step > spiky_lm.RATE_RISES_AT and not rate.examples
+    assert np.mean(protected[-50:]) < 2.4 < 2.8 < np.mean(plain[-50:])
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

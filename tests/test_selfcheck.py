@@ -27,7 +27,7 @@ BREAKAGES = {
     checker.same_run: ("_selfcheck.checker.guard", lambda step, **_: jax.jit(lambda *args: step(*args))),
     checker.overflows: ("_selfcheck.checker.guard", jax.jit),
     **dict.fromkeys(
-        (checker.origins, checker.loops, checker.shards, checker.dumps),
+        (checker.origins, checker.loops, checker.shards, checker.ambient_mesh, checker.dumps),
         ("_selfcheck.checker.guard", never_searching),
     ),
     training.skipping: ("_selfcheck.training.skip_nonfinite", lambda tx: optax.apply_if_finite(tx, 9)),

@@ -16,7 +16,7 @@ from stablenum._jaxpr import source
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._patch import quotients, writing
 from stablenum._patch.drafts import Draft
-from stablenum._patch.expressions import KNOWN, Reader, number
+from stablenum._patch.expressions import KNOWN, ExpressionReader, number
 from stablenum._patch.table import TABLE, Use
 from stablenum._report.diagnosis import Action, Cause
 from stablenum._report.origin import Origin
@@ -57,7 +57,7 @@ class Candidates:
     def __init__(self, body: Body, node: Node | None, origin: Origin, drafts: Mapping[str, Draft]) -> None:
         self._body, self._origin, self._drafts = body, origin, drafts
         self._node = node
-        self._readers: dict[str, Reader | None] = {}
+        self._readers: dict[str, ExpressionReader | None] = {}
 
     def of_user(self) -> Iterator[Candidate]:
         origin, places = self._origin, self._places(is_users=True)
@@ -95,7 +95,7 @@ class Candidates:
                 yield Candidate(writing.written(draft, function, changes)) if changes else Candidate(draft)
                 return
 
-    def _places(self, is_users: bool) -> list[tuple[Reader, ast.AST]]:
+    def _places(self, is_users: bool) -> list[tuple[ExpressionReader, ast.AST]]:
         calls = [
             (code, address)
             for code, address in (_calls(self._node) if self._node else ())
@@ -105,11 +105,11 @@ class Candidates:
         found = ((reader, reader.draft.expression_at(*call)) for reader, *call in readers if reader)  # type: ignore[arg-type]
         return [(reader, fault) for reader, fault in found if fault]
 
-    def _reader(self, code: CodeType) -> Reader | None:
+    def _reader(self, code: CodeType) -> ExpressionReader | None:
         path = code.co_filename
         if self._readers.get(path) is None:
             draft = self._drafts.get(path) or Draft.of(code)
-            self._readers[path] = Reader(draft, self._called(draft)) if draft else None
+            self._readers[path] = ExpressionReader(draft, self._called(draft)) if draft else None
         return self._readers[path]
 
     def _called(self, draft: Draft) -> dict[ast.AST, str]:
@@ -127,7 +127,7 @@ class Candidates:
         return {found: name for call, name in known.items() if (found := draft.expression_at(*call))}
 
 
-def _from_table(reader: Reader, fault: ast.AST, is_of_size: bool) -> Iterator[Candidate]:
+def _from_table(reader: ExpressionReader, fault: ast.AST, is_of_size: bool) -> Iterator[Candidate]:
     everything = list(filter(reader.operation, ast.walk(reader.draft.function_of(fault) or fault)))
     upstream = list(filter(reader.operation, reader.upstream(fault)))
     for row in (row for row in TABLE if not (is_of_size and row.use is Use.AT_POINT)):
@@ -144,7 +144,7 @@ def _from_table(reader: Reader, fault: ast.AST, is_of_size: bool) -> Iterator[Ca
                     yield Candidate(draft, replaces_fault=not is_upstream, has_limit=has_limit)
 
 
-def _widened(reader: Reader, fault: Any, dtype: str) -> Iterator[Candidate]:
+def _widened(reader: ExpressionReader, fault: Any, dtype: str) -> Iterator[Candidate]:
     """Casts the operands to float32. First the statement's result is cast back, and then it is left wide."""
     draft = reader.draft
     holders = (ast.stmt, ast.Lambda)
@@ -171,7 +171,7 @@ def _widened(reader: Reader, fault: Any, dtype: str) -> Iterator[Candidate]:
         )
 
 
-def _operands(reader: Reader, node: ast.AST) -> list[ast.AST]:
+def _operands(reader: ExpressionReader, node: ast.AST) -> list[ast.AST]:
     """Returns the fewest parts of an expression whose cast makes all of its arithmetic wide."""
     if isinstance(node, ast.Constant) or number(node) is not None:
         return []

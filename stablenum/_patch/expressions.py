@@ -40,7 +40,7 @@ KNOWN = frozenset(
 )
 
 
-class Operation(NamedTuple):
+class Reading(NamedTuple):
     """One way to read an expression. `names` are the names that had to be seen through."""
 
     name: str
@@ -79,7 +79,7 @@ def expression(text: str) -> ast.expr:
     return ast.parse(text, mode="eval").body
 
 
-class Reader:
+class ExpressionReader:
     """Reads the expressions of one file.
 
     Args:
@@ -174,24 +174,24 @@ class Reader:
 
     # Operations.
 
-    def readings(self, node: ast.AST) -> Iterator[Operation]:
+    def readings(self, node: ast.AST) -> Iterator[Reading]:
         """Yields each operation that the expression can be read as."""
         if isinstance(node, ast.Name) and (defined := self.definition(node)):
             yield from (x._replace(names=(node, *x.names)) for x in self.readings(defined[1]))
         elif isinstance(node, ast.Subscript) and _only_adds_axes(node.slice):
             yield from self.readings(node.value)
         elif isinstance(node, ast.Subscript):
-            yield Operation("pick", [node.value], nodes=(node,))
+            yield Reading("pick", [node.value], nodes=(node,))
         elif found := self.operation(node):
             for each in self._equivalents(found):
                 yield each._replace(nodes=(node,))
 
-    def operation(self, node: ast.AST) -> Operation | None:
+    def operation(self, node: ast.AST) -> Reading | None:
         if isinstance(node, (ast.BinOp, ast.AugAssign)) and type(node.op) in _OPERATORS:
             operands = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.target, node.value]
-            return Operation(_OPERATORS[type(node.op)], operands)
+            return Reading(_OPERATORS[type(node.op)], operands)
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-            return Operation("neg", [node.operand])
+            return Reading("neg", [node.operand])
         if not isinstance(node, ast.Call):
             return None
         name = self.called.get(node) or str(getattr(node.func, "attr", getattr(node.func, "id", "")))
@@ -201,7 +201,7 @@ class Reader:
         options: dict[str, ast.AST] = {}
         if name in _OPTIONS and len(operands) <= 1 + len(_OPTIONS[name]):
             options, operands = dict(zip(_OPTIONS[name], operands[1:], strict=False)), operands[:1]
-        return Operation(name, operands, options | {word.arg or "": word.value for word in node.keywords})
+        return Reading(name, operands, options | {word.arg or "": word.value for word in node.keywords})
 
     def is_of_module(self, call: ast.Call) -> bool:
         """Tells a function of a module from a method."""
@@ -211,17 +211,17 @@ class Reader:
         usual = ("jax", "jnp", "np", "lax", "nn", "nnx", "optax", "stats", "special")  # As in another cell.
         return isinstance(node, ast.Name) and (node.id in self.draft.imported or node.id in usual)
 
-    def _equivalents(self, found: Operation) -> Iterator[Operation]:
+    def _equivalents(self, found: Reading) -> Iterator[Reading]:
         yield found
         name, operands = found[:2]
         if name in ("add", "mul") and len(operands) == 2:
-            yield Operation(name, operands[::-1])
+            yield Reading(name, operands[::-1])
             if name == "mul" and self.same(*operands):
-                yield Operation("pow", [operands[0], ast.Constant(2)])
+                yield Reading("pow", [operands[0], ast.Constant(2)])
         elif name == "pow" and len(operands) == 2 and abs(number(operands[1]) or 0) == 0.5:
-            yield Operation("sqrt" if number(operands[1]) == 0.5 else "rsqrt", operands[:1])
+            yield Reading("sqrt" if number(operands[1]) == 0.5 else "rsqrt", operands[:1])
         elif name in _PICKS and operands:
-            yield Operation("pick", operands[:1])
+            yield Reading("pick", operands[:1])
         elif name in _DEFINITIONS and len(operands) == 1:
             yield from self.readings(substituted(_DEFINITIONS[name], x=operands[0]))
 

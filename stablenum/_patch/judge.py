@@ -12,7 +12,7 @@ import numpy as np
 
 from stablenum._jaxpr.nodes import Node, Value
 from stablenum._patch import truth
-from stablenum._patch.truth import Mode
+from stablenum._patch.truth import RunRules
 from stablenum._primitives import Kind
 from stablenum._replay import clock
 from stablenum._replay.replay import Replay
@@ -92,7 +92,7 @@ class Judge:
         inputs, program = self._wide.inputs(arrays), self._program(needs.is_singular)
         floats = {i: np.asarray(x, wide_dtype(x.dtype)) for i, x in enumerate(inputs) if is_inexact(x)}
 
-        def run(mode: Mode) -> Outputs:
+        def run(mode: RunRules) -> Outputs:
             clock.tick(from_host=True)
             given = floats | {
                 i: np.asarray(truth.moved(x, mode.shift, i))
@@ -104,9 +104,9 @@ class Judge:
             outputs |= {-1: found.records[self._loss][0]} if self._loss else {}
             return {i: np.full_like(x, np.nan) if found.is_cut_off else x for i, x in outputs.items()}
 
-        found = [Truth(run(Mode()))]
+        found = [Truth(run(RunRules()))]
         if needs.is_singular:
-            at_point = run(mode := Mode(zero_slopes=True, drops=needs.may_drop))
+            at_point = run(mode := RunRules(zero_slopes=True, drops=needs.may_drop))
             if needs.may_drop:
                 at_point = {i: np.where(np.isnan(x), 0, x) for i, x in at_point.items()}
                 if self._loss and not np.allclose(
@@ -176,7 +176,7 @@ class Judge:
         return _TOLERANCE_OF_HALF_PRECISION if is_coarse else _TOLERANCE
 
 
-class _Nearby(NamedTuple):
+class _Approach(NamedTuple):
     """`exists` holds for the elements that have a limit, and another one than their value at the point."""
 
     value: np.ndarray
@@ -184,7 +184,7 @@ class _Nearby(NamedTuple):
     exists: np.ndarray
 
 
-def _limit(rest: np.ndarray, moved: list[list[np.ndarray]]) -> _Nearby:
+def _limit(rest: np.ndarray, moved: list[list[np.ndarray]]) -> _Approach:
     """`moved` has an output at the larger step and then at the smaller, in each of the four directions."""
     with np.errstate(all="ignore"):
         # The mean of opposite directions cancels the slope of a norm at 0, and leaves the rest.
@@ -204,7 +204,7 @@ def _limit(rest: np.ndarray, moved: list[list[np.ndarray]]) -> _Nearby:
         limit, error, exists = np.where(vanishes, 0, limit), np.where(vanishes, 0, error), exists | vanishes
         # Among a million elements, thousands agree roughly by chance, and a few closely.
         is_sure, count = exists & (error <= 1e-3 * distance), is_elsewhere.sum()
-        return _Nearby(limit, error, exists & (exists.sum() > 0.5 * count or is_sure.sum() > 0.01 * count))
+        return _Approach(limit, error, exists & (exists.sum() > 0.5 * count or is_sure.sum() > 0.01 * count))
 
 
 def _gaps_and_change(

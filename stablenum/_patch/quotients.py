@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 from typing import NamedTuple
 
-from stablenum._patch.expressions import Reader, number, substituted
+from stablenum._patch.expressions import ExpressionReader, number, substituted
 
 _LIKE_X = ("sin", "tan", "sinh", "tanh", "arcsin", "arctan", "arcsinh", "arctanh")
 # Each pattern near x = 0, as a number times a power of x.
@@ -28,7 +28,7 @@ class Leading(NamedTuple):
     used_series: bool = False
 
 
-def limit(reader: Reader, dividend: ast.AST, divisor: ast.AST) -> ast.AST | None:
+def limit(reader: ExpressionReader, dividend: ast.AST, divisor: ast.AST) -> ast.AST | None:
     for vanishing in reader.upstream(divisor):
         if isinstance(vanishing, ast.expr) and number(vanishing) is None:
             top, bottom = (_leading(reader, side, vanishing) for side in (dividend, divisor))
@@ -40,7 +40,7 @@ def limit(reader: Reader, dividend: ast.AST, divisor: ast.AST) -> ast.AST | None
     return None
 
 
-def _leading(reader: Reader, node: ast.AST, vanishing: ast.AST) -> Leading:
+def _leading(reader: ExpressionReader, node: ast.AST, vanishing: ast.AST) -> Leading:
     if reader.same(node, vanishing):
         return Leading(_ONE, 1)
     for pattern, (factor, power) in _SERIES.items():
@@ -77,7 +77,7 @@ def _combined(formula: str, a: ast.AST, b: ast.AST) -> ast.AST:
     return substituted(formula, a=a, b=b)
 
 
-def is_of_differences(reader: Reader, dividend: ast.AST, divisor: ast.AST) -> bool:
+def is_of_differences(reader: ExpressionReader, dividend: ast.AST, divisor: ast.AST) -> bool:
     """Tells a quotient such as `(f(a) - f(b)) / (a - b)`, whose limit is a slope.
 
     On the diagonal of a matrix no argument moves its zeros, so the judge would take it for padding.

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -36,7 +36,7 @@ _SUMS = ("add", "add_any", "sub")
 _LINEAR = (*_SUMS, "neg", "convert_element_type", "real", "imag", "conj", "complex")
 
 
-class Mode(NamedTuple):
+class RunRules(NamedTuple):
     """The arguments that select one run.
 
     Attributes:
@@ -217,7 +217,7 @@ def _without_nans(condition: jax.Array, x: jax.Array) -> jax.Array:
 
 
 class SingularEvaluator(WideEvaluator):
-    """The float64 run with the rules of a `Mode`, which is the `extra` of its program."""
+    """The float64 run with the rules of a `RunRules`, which is the `extra` of its program."""
 
     def __init__(self, regions: Regions, *args: object) -> None:
         super().__init__(*args)  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from stablenum._patch.drafts import MODULES, Change, Draft, end_of, parse, spliced
-from stablenum._patch.expressions import Match, Reader, substituted
+from stablenum._patch.expressions import ExpressionReader, Match, substituted
 
 _OPEN, _CLOSE = "\x01", "\x02"  # Brackets that stay only if the meaning needs them.
 
@@ -31,7 +31,9 @@ class _Letter:
         return bracketed(f"-{bracketed(self._draft.source(node))}")
 
 
-def rewritten(reader: Reader, root: Any, template: str, match: Match, fill: ast.AST | None) -> Draft | None:
+def rewritten(
+    reader: ExpressionReader, root: Any, template: str, match: Match, fill: ast.AST | None
+) -> Draft | None:
     """Returns the file with `template` in the place of the expression that `match` fitted.
 
     It returns None if that would move a name to where it has another value.
@@ -97,7 +99,7 @@ def _new_callee(call: ast.Call, text: str) -> str | None:
     return text.partition("(")[0] if old_arguments == new_arguments else None
 
 
-def _unused(reader: Reader, root: ast.AST, match: Match, fill: ast.AST | None) -> list[ast.AST]:
+def _unused(reader: ExpressionReader, root: ast.AST, match: Match, fill: ast.AST | None) -> list[ast.AST]:
     """Returns the assignments that only the replaced expression read.
 
     Removing them also makes `x = softmax(x)` and then `log(x)` come out right, as `log_softmax(x)`.
