@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import pathlib
 import re
 import sys
@@ -40,5 +41,6 @@ def update(page):
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("KERAS_BACKEND", "jax")
     for name in sys.argv[1:]:
         update(pathlib.Path(name))

@@ -97,5 +97,6 @@ def test_spiky_lm(tmp_path):
     (plain, (batch, rate, *_)), (protected, _) = runs["plain"], runs["protected"]
     assert (batch.step, batch.examples) == (spiky_lm.BAD_STEP, (3,))
     assert rate.step > spiky_lm.RATE_RISES_AT and not rate.examples
+    assert rate.history.began["out/2"] > spiky_lm.RATE_RISES_AT
     assert np.mean(protected[-50:]) < 2.4 < 2.8 < np.mean(plain[-50:])
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

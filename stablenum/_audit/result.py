@@ -7,8 +7,9 @@ from typing import Any
 
 from stablenum._report import render
 from stablenum._report.origin import Origin
-from stablenum._report.page import Heading, Page, Paragraph, Part, Rows, Tone
+from stablenum._report.page import Heading, Page, Part, Rows, Tone
 from stablenum._report.report import Report
+from stablenum._report.trial import Trial
 
 FORMAT_VERSION = 1
 _NEXT = (
@@ -132,7 +133,7 @@ def _parts(finding: Finding) -> list[Part]:
     return [
         Heading(f"{origin.cause}{scope} ({origin.phase})", line),
         Rows(rows),
-        Paragraph("Fix", origin.hint),
+        *Trial().parts(origin.hint),
     ]
 
 

@@ -158,6 +158,7 @@ def _beginning(ages: np.ndarray, sizes: np.ndarray, counts_drift: bool, from_zer
     if len(known) < 2 or known[-1] < len(sizes) - OPENING:
         return None
     from_zero = from_zero or sizes[0] == 0 or _rises_like_a_power(sizes[:OPENING])
+    known = known[_after_old_peak(sizes[known]) :]
     ages, sizes = ages[known], sizes[known]
     half = (ages[0] + ages[-1]) / 2
     late_gain = sizes[-1] / sizes[ages <= half].max()
@@ -172,6 +173,16 @@ def _beginning(ages: np.ndarray, sizes: np.ndarray, counts_drift: bool, from_zer
     first = int(np.searchsorted(ages, half / 2)) if from_zero else 0
     first = min(first, len(ages) - 2)
     return int(known[first + _departure(ages[first:], sizes[first:])])
+
+
+def _after_old_peak(sizes: np.ndarray) -> int:
+    """Returns where the run had recovered from a spike, which would otherwise date all later growth."""
+    peak = int(np.argmax(sizes))
+    lowest = sizes[peak:].min()
+    has_recovered = (
+        sizes[peak] > _RUNAWAY * sizes[0] and _RUNAWAY * lowest < sizes[-1] < sizes[peak] / _RUNAWAY
+    )
+    return peak + int(np.argmax(sizes[peak:] <= _LEFT_RANGE * lowest)) if has_recovered else 0
 
 
 def _rises_like_a_power(opening: np.ndarray) -> bool:
