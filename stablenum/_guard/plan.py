@@ -59,7 +59,7 @@ class Plan:
         paths, inputs, roles = self.step.results.paths, self.step.input_paths, self.roles
         names = {check.path: LOSS for check in self.losses[:1] if check.position not in roles.updates}
         for j, i in sorted(roles.updates.items(), key=lambda pair: list(Role).index(roles.of[pair[1]])):
-            names |= {paths[j]: inputs[i]} if paths[j] != inputs[i] else {}
+            names |= {paths[j]: inputs[i]} if paths[j].removeprefix("out/") != inputs[i] else {}
         moments = (paths[j] for j, i in roles.updates.items() if roles.of[i] is Role.OPTIMIZER)
         return Outputs(names, frozenset(moments))
 
