@@ -2,6 +2,8 @@
 
 import doctest
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -32,6 +34,23 @@ def test_a_page_shows_all_that_its_code_prints(page):
         (words, numbers), (shown_words, shown_numbers) = map(words_and_numbers, (printed, shown))
         assert words == shown_words
         assert numbers == pytest.approx(shown_numbers, rel=0.1, abs=2e-6)
+
+
+@pytest.mark.slow
+def test_the_readme_shows_what_stablenum_run_prints(tmp_path):
+    text = (ROOT / "README.md").read_text()
+    (tmp_path / "train.py").write_text(pages.BLOCK.search(text)[2])
+    command = [sys.executable, "-m", "stablenum", "run", "train.py"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    printed = re.sub(r"stablenum: searching for .*\n", "", printed)  # On a slow machine.
+    assert words_and_numbers(printed)[0] == words_and_numbers(text.split("```console")[1].split("```")[0])[0]
+
+
+def test_the_readme_has_the_figures_of_the_performance_page():
+    readme, page = ((ROOT / name).read_text() for name in ("README.md", "docs/performance.md"))
+    tools = "`guard`", "`jax_debug_nans` and `jax_debug_infs`", "`checkify`", "`chex.chexify`"
+    rows = (page.split(f"\n| {tool} |")[1].split("\n")[0] for tool in tools)
+    assert " | ".join(" / ".join(re.findall(r"([\d.]+) \(", row)) for row in rows) in readme
 
 
 @pytest.mark.parametrize("name", PUBLIC)
