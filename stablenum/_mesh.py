@@ -81,6 +81,12 @@ def reduced(x: jax.Array) -> jax.Array:
     return jax.sharding.reshard(x, sharding.update(spec=jax.P(*sharding.spec.partitions)))
 
 
+def unreduced_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    """Undoes `reduced(like)`."""
+    sharding = jax.typeof(like).sharding
+    return jax.sharding.reshard(x, sharding) if sharding.spec.unreduced or sharding.spec.reduced else x
+
+
 def with_sharding(x: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
     """Does what an inner `jit` does with one of its shardings. Only the outermost heeds a memory kind."""
     place = jax.sharding.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint

@@ -15,11 +15,12 @@ import numpy as np
 from stablenum import _compat
 from stablenum._jaxpr import dataflow
 from stablenum._jaxpr.nodes import Aval, Body, Node, Value
+from stablenum._mesh import reduced, unreduced_like
 from stablenum._primitives import COMPARISONS, SUMS, Edge, Kind
 from stablenum._stabilize import scopes
 from stablenum._stabilize.effects import is_ref_type
 from stablenum._stabilize.products import is_product
-from stablenum._stabilize.program import Program
+from stablenum._stabilize.program import Outcome, Program
 from stablenum._tree import is_inexact
 
 
@@ -29,7 +30,9 @@ class May(enum.Enum):
     MOVE = enum.auto()  # It depends on an argument in which a derivative is taken.
     BE_TANGENT = enum.auto()  # Or a cotangent.
     BE_SINGULAR = enum.auto()  # It comes from a singular operation, with no layer of a network in between.
-    BE_GUARD = enum.auto()  # It is a copy of a constant that may be as small as `GUARD`.
+    BE_LOG_OF_CONSTANT = enum.auto()  # The same for the logarithm in the slope of `x ** p` in `p`.
+    BE_EXTREMUM = enum.auto()  # JAX finds the largest element by comparing each with this.
+    BE_GUARD = enum.auto()  # It is a constant that may be as small as `GUARD`.
     BE_NEGATIVE = enum.auto()
     BE_ZERO = enum.auto()
     UNDERFLOW = enum.auto()  # It is an exponential. A sum of them counts as positive: no limit hides in it.
@@ -58,7 +61,11 @@ class Traced(dataflow.Forward[Fact]):
     """
 
     def __init__(self, program: Program, args: Sequence[jax.Array]) -> None:
-        traced = jax.jit(lambda *xs: program.careful(*xs), keep_unused=True).trace(*args)
+        def careful(*xs: jax.Array) -> Outcome:
+            """Takes and gives finished sums, since JAX 0.12 lowers an unreduced array to another shape."""
+            return jax.tree.map(reduced, program.careful(*map(unreduced_like, xs, args)))
+
+        traced = jax.jit(careful, keep_unused=True).trace(*map(reduced, args))
         self.body = Body(_compat.plain_jaxpr(traced))
         self.structure: Any = jax.tree.structure(traced.out_info)
         self.is_gradient = bool(program.gradient_of)
@@ -96,7 +103,8 @@ class Traced(dataflow.Forward[Fact]):
 
     def may_be_singular(self, node: Node, slope: int) -> bool:
         is_divisor = (node.name, slope) in (("div", 1), ("triangular_solve", 0))
-        return May.BE_SINGULAR in self.facts[node][slope] or (is_divisor and self._is_source(node))
+        is_made_so = self.facts[node][slope] & {May.BE_SINGULAR, May.BE_LOG_OF_CONSTANT}
+        return bool(is_made_so) or (is_divisor and self._is_source(node))
 
     @functools.cached_property
     def formulas(self) -> set[Node]:
@@ -166,12 +174,18 @@ class Traced(dataflow.Forward[Fact]):
 
     def primitive(self, node: Node, facts: list[Fact]) -> list[Fact]:
         inherited = self.join(facts) - _ANY_SIGN
-        if not node.op.copies:
+        if May.MOVE in inherited:
             inherited -= {May.BE_GUARD}
+        if not node.op.copies:
+            inherited -= {May.BE_EXTREMUM}
+        elif node.op.extremum and node.op.flow != "elementwise":
+            inherited |= {May.BE_EXTREMUM}
         if self._is_source(node):
             inherited |= {May.BE_SINGULAR}
+        elif node.name in ("log", "log1p") and self.edges(node):
+            inherited |= {May.BE_LOG_OF_CONSTANT}
         if _is_layer(node) or May.BE_TANGENT in inherited:
-            inherited -= {May.BE_SINGULAR}
+            inherited -= {May.BE_SINGULAR, May.BE_LOG_OF_CONSTANT}
         if is_inner_argument(node, facts):
             inherited |= {May.MOVE, node}
 

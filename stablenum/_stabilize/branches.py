@@ -47,7 +47,11 @@ def decide(
     small = [abs(x.near - x.here) < settings.reach * (1 + abs(x.here)) for x in pairs]
     is_kept = small[0] & small[-1]
     if node.name in (*ROUNDINGS, "convert_element_type"):
-        return Pair(result.here, jnp.where(is_kept, result.here, result.near))
+        # At a whole number it jumps, and the rest of the function may make up for that, as in `gamma`.
+        is_tie = (2 * pairs[0].here % 1 == 0) & jnp.logical_not(
+            settings.mode.flattens | settings.mode.keeps_guards
+        )
+        return Pair(result.here, jnp.where(is_kept & ~is_tie, result.here, result.near))
     gap = widen(here(operands[0])) - (0 if node.name == "sign" else widen(here(operands[1])))
     is_tie = abs(gap) <= GUARD
     if is_formula:  # Rounding takes a cosine just past 1, and a clamp takes it back.
@@ -57,7 +61,7 @@ def decide(
         return Pair(result.here, jnp.where(is_kept & ~is_tie, kept, result.near))
     # A test for equality, or of a norm, switches in every direction, as a guard does. A ReLU's does not.
     is_signed = any(May.BE_NEGATIVE in fact and May.MOVE in fact for fact in facts)
-    if is_signed and node.name not in ("eq", "ne"):
+    if is_signed and (node.name not in ("eq", "ne") or any(May.BE_EXTREMUM in fact for fact in facts)):
         is_tie &= jnp.logical_not(settings.mode.flattens)
     return Pair(
         result.here, jnp.where(is_kept & ~is_tie, result.here, _compared(node, operands, gap, result.near))

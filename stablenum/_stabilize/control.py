@@ -9,13 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad
 
+from stablenum._jaxpr import source
+from stablenum._jaxpr.effects import stand_in
 from stablenum._jaxpr.evaluate import Evaluator, select_lanes
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._mesh import largest, manual_axes, on_any_shard, vary, varying_axes
 from stablenum._primitives import Kind
 from stablenum._stabilize.analysis import May, Traced
+from stablenum._stabilize.effects import is_ref
 from stablenum._stabilize.pairs import Box, Counts, Pair, RunSettings, here, near
 from stablenum._stabilize.precision import promoted
 from stablenum._stabilize.rerun import Rerun
@@ -53,8 +55,7 @@ class PairedControl(Rerun):
             boxes = [dataclasses.replace(x) if isinstance(x, Pair) else x for x in boxes]
         counts, settings = self.state
         if settings is not None:
-            # The state is typed as differing between shards, and a step must not make an operand so.
-            self._settings, self.state = jax.tree.map(_same_on_all_shards, settings), (counts, None)
+            self._settings, self.state = jax.tree.map(_entered, self._settings, settings), (counts, None)
         return super().run(body, boxes)
 
     def shard_map(self, node: Node, boxes: list[Box]) -> list[Box]:
@@ -76,13 +77,19 @@ class PairedControl(Rerun):
 
         def take(carry: Any) -> Any:
             turn, before, self.state = carry
-            outs = Evaluator.cond(self, node, [jnp.where(turn == 0, index.here, index.near), *operands])
+            # A backward branch that the point has not taken has only zeros for its residuals there.
+            given = (
+                [_turned(turn, x) for x in operands]
+                if "transpose" in source.transformations(node)
+                else operands
+            )
+            outs = Evaluator.cond(self, node, [here(_turned(turn, index)), *given])
             kept = [lax.select(turn == 0, x.here, old.here) for x, old in zip(outs, before, strict=True)]
             return turn + 1, list(map(Pair, kept, map(near, outs))), self.state
 
         switches = index.here != index.near
         self._count(needed=switches)
-        blank = [self.seal(promoted(ad.zeros_like_aval(var.aval))) for var in node.eqn.outvars]
+        blank = [self.seal(promoted(x)) for x in stand_in(node, None, [])]
         start = vary(jnp.int32(0), varying_axes(switches)), blank, vary(self.state)
         _, outs, self.state = lax.while_loop(lambda carry: carry[0] <= switches, take, start)
         return outs
@@ -113,5 +120,16 @@ class PairedControl(Rerun):
         return values
 
 
-def _same_on_all_shards(x: jax.Array) -> jax.Array:
+def _turned(turn: jax.Array, x: Box) -> Box:
+    return (
+        Pair(lax.select(turn == 0, x.here, x.near), x.near)
+        if isinstance(x, Pair) and not is_ref(x.here)
+        else x
+    )
+
+
+def _entered(outside: jax.Array | bool, x: jax.Array) -> jax.Array | bool:
+    """The state is typed as differing between shards, and a setting must not make an operand so."""
+    if isinstance(outside, bool):
+        return outside
     return on_any_shard(x) if x.dtype == bool else largest(x, manual_axes())

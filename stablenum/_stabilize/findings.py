@@ -136,7 +136,7 @@ def update(old: Findings, new: Limit, flat: jax.Array, largest: jax.Array, evide
     is_first &= agrees | (differs & old.differed)
     is_better = old.is_open & has(old.status, Status.SETTLED | Status.JUMPS) & agrees
     is_better &= (new.error < old.error) & (abs(new.value - old.limit) <= 4 * old.error)
-    takes, is_missed = is_first | is_better, is_unknown & ~is_first & (evidence.rank == _ALL)
+    takes, is_missed = is_first | is_better, is_unknown & ~is_first & (evidence.rank >= _ENOUGH)
     error = jnp.where(takes, new.error, jnp.where(is_missed, jnp.fmin(old.error, new.error), old.error))
     rank = jnp.where(is_first, evidence.rank, old.rank)
     misses = jnp.where(is_unknown | agrees, 0, old.misses + 1)
@@ -146,7 +146,9 @@ def update(old: Findings, new: Limit, flat: jax.Array, largest: jax.Array, evide
         differs | (error <= 100 * jnp.finfo(error.dtype).eps * abs(new.value)) | ~(new.error <= 8 * error)
     )
     # After that rise, a step can only show how the function goes on far away.
-    is_past = (is_missed & evidence.is_large & (new.error >= old.error)) | (misses > _MOST_MISSES)
+    is_past = (is_missed & evidence.is_large & jnp.isfinite(old.error) & ~(new.error < old.error)) | (
+        misses > _MOST_MISSES
+    )
     return Findings(
         status=jnp.where(is_first, status, old.status),
         limit=jnp.where(takes, jnp.where(is_flat, flat, new.value), old.limit),

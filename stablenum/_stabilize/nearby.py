@@ -19,7 +19,12 @@ STEPS = (RATIO ** np.arange(-30.5, 20)).astype(np.float32)
 
 
 def displacement(
-    x: jax.Array, step: ArrayLike, direction: ArrayLike, seed: int, positive: ArrayLike = False, is_relative: ArrayLike = True
+    x: jax.Array,
+    step: ArrayLike,
+    direction: ArrayLike,
+    seed: int,
+    positive: ArrayLike = False,
+    is_relative: ArrayLike = True,
 ) -> jax.Array:
     """Returns what to add to `x`: about `step` for each element.
 

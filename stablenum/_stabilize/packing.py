@@ -26,8 +26,7 @@ class Packing:
         for i in sorted(range(len(like)), key=lambda i: like[i].size):
             aval = jax.typeof(like[i])
             room -= aval.size
-            spec = aval.sharding.spec
-            is_stacked = bool(room < 0 or any(spec.partitions) or spec.reduced)
+            is_stacked = room < 0 or any(aval.sharding.spec)
             groups[is_stacked, aval if is_stacked else (aval.dtype, varying_axes(like[i]))].append(i)
         self._groups = [(is_stacked, group) for (is_stacked, _), group in groups.items()]
 

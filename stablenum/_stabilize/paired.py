@@ -50,7 +50,9 @@ class PairedRerun(PairedControl):
         # All literals are one argument, as in `jax.grad(u)(0.0)`. The outer arguments have the small seeds.
         is_literal = isinstance(node.eqn.invars[0], core.Literal)
         seed, point = 2**20 + (0 if is_literal else 1 + node.home.nodes.index(node)), jnp.asarray(here(x))
-        change = nearby.displacement(point, step, direction, seed, jnp.logical_not(mode.reflects), mode.is_relative)
+        change = nearby.displacement(
+            point, step, direction, seed, jnp.logical_not(mode.reflects), mode.is_relative
+        )
         before = x.change if isinstance(x, Pair) else 0
         return Pair(point, near(x) + change, None if before is None else before + change)
 
@@ -78,9 +80,14 @@ class PairedRerun(PairedControl):
         """
         slopes, operands = self._traced.slopes(node), list(map(near, boxes))
         if node.op.kind is not Kind.ELEMENTWISE or not slopes:
-            unknown = [x * np.nan if i in slopes and isinstance(boxes[i], Pair) else x for i, x in enumerate(operands)]
-            return self._apply(node, unknown, {})
-        is_zero = [widen(x) == 0 for i, x in enumerate(operands) if i not in slopes or not isinstance(boxes[i], Pair)]
+            unknown = [
+                x * np.nan if i in slopes and isinstance(boxes[i], Pair) else x
+                for i, x in enumerate(operands)
+            ]
+            return self._apply(node, unknown, dict.fromkeys(slopes, jnp.array(False)))
+        is_zero = [
+            widen(x) == 0 for i, x in enumerate(operands) if i not in slopes or not isinstance(boxes[i], Pair)
+        ]
         (out,) = bind_promoted(node, operands)
         return [products.without(out * np.nan, functools.reduce(operator.or_, is_zero, False))]
 

@@ -11,7 +11,7 @@ from jax import lax
 
 from stablenum._finite import widen
 from stablenum._jaxpr.nodes import Node
-from stablenum._mesh import spread_like
+from stablenum._mesh import reduced, spread_like, unreduced_like
 from stablenum._primitives import SOLVES, Kind
 from stablenum._stabilize.precision import bind_promoted
 from stablenum._stabilize.rules import Arrays, replaced
@@ -64,10 +64,8 @@ def _is_zero(x: jax.Array) -> jax.Array:
 
 
 def without(x: jax.Array, dropped: jax.Array) -> jax.Array:
-    sharding = jax.typeof(x).sharding
-    if sharding.spec.unreduced:  # `where` does not take a sum that the mesh has left unfinished.
-        return jax.sharding.reshard(without(widen(x), dropped).astype(x.dtype), sharding)
-    return jnp.where(dropped, jnp.zeros_like(x), x)
+    finished = reduced(x)  # `where` does not take a sum that the mesh has left unfinished.
+    return unreduced_like(jnp.where(dropped, jnp.zeros_like(finished), finished), x)
 
 
 def _contraction(node: Node, operands: Arrays, slopes: Sequence[int]) -> jax.Array:

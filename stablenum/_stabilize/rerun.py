@@ -57,6 +57,8 @@ class Rerun(Evaluator):
             # Loss scaling must see a cotangent that has overflowed, even beside a zero slope.
             factors = [0] if node.name == "div" else [0, 1]
             absorbing = [i for i in factors if tangents[i] or not self._traced.is_gradient]
+            constant = [i for i in slopes if i not in flat and self._traced.may_be_singular(node, i)]
+            flat = flat | {i: products.singular(node, i, operands[i]) for i in constant}
             return [products.multiply(node, operands, slopes, absorbing, flat)]
         if node.name in ("add", "sub", "select_n") and any(tangents) and _is_in_forward_rule(node):
             # A rule is linear, so a term with no tangent is a slope times a zero that JAX has filled in.

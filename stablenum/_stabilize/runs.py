@@ -41,8 +41,9 @@ class Runs:
     def __init__(self, program: Program, traced: Traced, args: Arrays, packing: Packing) -> None:
         self._program, self._traced, self._args, self.packing = program, traced, args, packing
         self._moving = program.gradient_of or program.tangent_of or sorted(program.moving - program.linear)
-        self._arguments = Packing([args[i] for i in self._moving])
-        self._point = self._arguments.pack([args[i] for i in self._moving])
+        point = [args[i] for i in self._moving]
+        self._arguments = Packing(point)
+        self._point = self._arguments.pack(point)
 
     @property
     def largest_argument(self) -> jax.Array:
@@ -62,7 +63,9 @@ class Runs:
     def run(self, settings: RunSettings, needed: Arrays | None = None) -> Run:
         positive = jnp.logical_not(settings.mode.reflects)
         changes = [
-            nearby.displacement(x, settings.step, settings.direction, seed, positive, settings.mode.is_relative)
+            nearby.displacement(
+                x, settings.step, settings.direction, seed, positive, settings.mode.is_relative
+            )
             for seed, x in enumerate(self._point)
         ]
         if needed is not None:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from stablenum._finite import widen
-from stablenum._mesh import on_any_shard
+from stablenum._mesh import on_any_shard, reduced
 from stablenum._stabilize import findings, sweep
 from stablenum._stabilize.analysis import Traced
 from stablenum._stabilize.findings import Status, has
@@ -50,21 +50,17 @@ _MODES = np.array([mode for _, mode in _ATTEMPTS])
 def repair(program: Program, args: Sequence[jax.Array], plain: Arrays) -> Arrays:
     """Returns the program's `plain` results, with those elements repaired that are not finite."""
     args = [lax.stop_gradient(jnp.asarray(x)) for x in args]
-    traced, args = Traced(program, args), [promoted(x) for x in args]
+    traced, args = Traced(program, args), [promoted(reduced(x)) for x in args]
     wide = [widen(lax.stop_gradient(x)) for x in plain]
     if traced.can_be_singular:
         repaired = _with_limits(Runs(program, traced, args, Packing(wide)), wide, not traced.tests_tangents)
     else:
         results, sound, _ = Rerun(traced).outcome(args)
         repaired = [jnp.where(ok, widen(x), jnp.nan) for ok, x in zip(sound, results, strict=True)]
-    return list(map(_merged, repaired, plain, wide))
-
-
-def _merged(new: jax.Array, old: jax.Array, wide: jax.Array) -> jax.Array:
-    is_repaired, sharding = jnp.isfinite(new) & ~jnp.isfinite(wide), jax.typeof(old).sharding
-    if sharding.spec.unreduced or sharding.spec.reduced:
-        return jax.sharding.reshard(jnp.where(is_repaired, new, wide).astype(old.dtype), sharding)
-    return jnp.where(is_repaired, new.astype(old.dtype), old)
+    return [
+        jnp.where(jnp.isfinite(new) & ~jnp.isfinite(widen(old)), new.astype(old.dtype), old)
+        for new, old in zip(repaired, plain, strict=True)
+    ]
 
 
 def _with_limits(runs: Runs, plain: Arrays, follows_masks: bool) -> Arrays:
@@ -100,7 +96,10 @@ def _attempt(
     counted = jnp.where(mode.flattens, np.int8(Status.SETTLED), np.int8(~Status.UNKNOWN))
     latest = list(map(findings.conclude, found))
     statuses = [jnp.where(has(new, counted), new, old) for new, old in zip(latest, statuses, strict=True)]
-    results = [jnp.where(new == Status.SETTLED, x.limit, old) for new, x, old in zip(latest, found, results, strict=True)]
+    results = [
+        jnp.where(new == Status.SETTLED, x.limit, old)
+        for new, x, old in zip(latest, found, results, strict=True)
+    ]
     return _next_attempt(number, statuses), statuses, results
 
 

@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from stablenum import _compat
 from stablenum._finite import surely_finite
-from stablenum._mesh import on_any_shard
+from stablenum._mesh import on_any_shard, reduced, unreduced_like
 from stablenum._stabilize import scopes
 from stablenum._stabilize.program import Program
 from stablenum._stabilize.rules import Arrays, differentiable, float_jvp, floats, with_floats
@@ -74,15 +74,18 @@ _in_any_lane.def_vmap(lambda size, batched, flag: (_in_any_lane(flag.any()), Fal
 
 
 def _checked(program: Program, outs: Arrays, args: Sequence[jax.Array]) -> Arrays:
-    plain = floats(outs)
+    plain = list(
+        map(reduced, floats(outs))
+    )  # JAX 0.12 cannot lower a `cond` that passes on an unreduced sum.
     if not (program.can_fail and plain):
         return outs
     failed = on_any_shard(~surely_finite(plain))
     if not isinstance(failed, jax.core.Tracer):
-        return with_floats(outs, repair(program, args, plain)) if failed else outs
-    with jax.named_scope(scopes.REPAIR):
-        chosen = lax.cond(_in_any_lane(failed), lambda: repair(program, args, plain), lambda: plain)
-    return with_floats(outs, chosen)
+        chosen = repair(program, args, plain) if failed else plain
+    else:
+        with jax.named_scope(scopes.REPAIR):
+            chosen = lax.cond(_in_any_lane(failed), lambda: repair(program, args, plain), lambda: plain)
+    return with_floats(outs, map(unreduced_like, chosen, floats(outs)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -123,7 +123,9 @@ def _evidence(state: _State, runs: Runs, mode: Mode) -> Evidence:
     has_moved, is_complete = window.moved[-1] >= state.probed
     gap = limits.extrapolate(window.distances)
     return Evidence(
-        rank=jnp.where(state.level < TERMS - 1, 0, 1 + has_moved.astype(jnp.int8) + (has_moved & is_complete)).astype(jnp.int8),
+        rank=jnp.where(
+            state.level < TERMS - 1, 0, 1 + has_moved.astype(jnp.int8) + (has_moved & is_complete)
+        ).astype(jnp.int8),
         may_differ=(state.level >= TERMS - 1) & (window.moved[0, 0] >= state.probed[0]) & (step < 1),
         # From afar, `tanh(norm(v)) * v / norm(v)` looks like `v / norm(v)`. A true corner shows as soon as
         # rounding allows, and that can be too late as well, as for `v = x**2 - 1e6`.
