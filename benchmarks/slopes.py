@@ -6,6 +6,7 @@ Each function is differentiated in float32 in each argument, at every combinatio
 counts if the value is finite and JAX's own slope is not. The true one comes from differences of the value
 in float64: it exists if the quotients settle on every side on which the function is defined and
 continuous, and the sides agree. Where there is none, any finite slope is a convention.
+It exits with 1 if a slope is finite and wrong.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from __future__ import annotations
 import argparse
 import collections
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 
 import jax
@@ -129,7 +131,7 @@ def sweep(fn: Function, count: int) -> Iterator[tuple[str, str]]:
         for point, true in zip(failing, true_slopes(fn, failing, argument), strict=True):
             got = float(gradient(*point.astype(np.float32)))
             if not np.isfinite(got):
-                verdict = "not repaired"
+                verdict = "no derivative, not finite" if np.isnan(true) else "not repaired"
             elif np.isnan(true):
                 verdict = "no derivative"
             else:
@@ -150,6 +152,7 @@ def main() -> None:
                 if verdict in ("wrong", "not repaired"):
                     print(f"{verdict}: {name}, {text}", flush=True)
     print(f"{len(chosen)} functions, {counts.total()} slopes:", dict(counts))
+    sys.exit(counts["wrong"] > 0)
 
 
 if __name__ == "__main__":

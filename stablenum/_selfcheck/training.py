@@ -61,11 +61,27 @@ def repairs() -> None:
     def leaking(x: jax.Array) -> jax.Array:
         return jnp.where(x > 0, jnp.sqrt(x), 0).sum()
 
+    def half_turn(x: jax.Array) -> jax.Array:
+        """Its norms vanish at different rates, far from 0, and beside a norm that has no derivative."""
+        turn = x - 1000
+        angle = jnp.linalg.norm(turn)
+        along = jnp.sin(jnp.linalg.norm(turn / 2)) * turn[0] / jnp.where(angle > 0, angle, 1)
+        return along + jnp.linalg.norm(turn)
+
+    def cancelling(x: jax.Array) -> jax.Array:
+        """At a small step this device may round the numerator to 0, which must not pass for a limit."""
+        return jnp.where(x == 0, 1, (jnp.exp(x) - 1) / x)
+
+    def distances(x: jax.Array) -> jax.Array:
+        return jnp.linalg.norm(x[:, None] - x, axis=-1).sum()
+
     cases: dict[str, tuple[Callable[[jax.Array], jax.Array], Any, Any]] = {
         "a rotation at rest": (rotated_y, [0, 0, 0], [0, 0, 1]),
         "a matrix root at repeated eigenvalues": (corner_of_root, np.eye(2), [[0, 1 / 4], [1 / 4, 0]]),
-        "a norm at zero": (jnp.linalg.norm, [0, 0], 0),
-        "a root that `where` drops": (leaking, [-1, 4], [0, 1 / 4]),
+        "half a turn beside a norm at zero": (half_turn, [1000, 1000], [1 / 2, 0]),
+        "a quotient whose numerator cancels": (cancelling, 0, 1 / 2),
+        "a distance matrix": (distances, [[0], [3]], [[-2], [2]]),
+        "a root that `where` discards": (leaking, [-1, 4], [0, 1 / 4]),
     }
     for name, (function, point, gradient) in cases.items():
         with jax.default_matmul_precision("highest"):

@@ -20,7 +20,7 @@ from stablenum._primitives import COMPARISONS, SUMS, Edge, Kind
 from stablenum._stabilize import scopes
 from stablenum._stabilize.effects import is_ref_type
 from stablenum._stabilize.products import is_product
-from stablenum._stabilize.program import Outcome, Program
+from stablenum._stabilize.program import Evaluation, Program
 from stablenum._tree import is_inexact
 
 
@@ -53,7 +53,7 @@ class Traced(dataflow.Forward[Fact]):
     """A program's careful form as a jaxpr.
 
     Attributes:
-      structure: makes an `Outcome` of the body's results.
+      structure: makes an `Evaluation` of the body's results.
       facts: those about each node's operands.
       inner_arguments: the arguments of an inner derivative on which a singular operand depends.
       can_be_singular: whether a limit may be needed. Most networks divide only by sums of exponentials and
@@ -61,7 +61,7 @@ class Traced(dataflow.Forward[Fact]):
     """
 
     def __init__(self, program: Program, args: Sequence[jax.Array]) -> None:
-        def careful(*xs: jax.Array) -> Outcome:
+        def careful(*xs: jax.Array) -> Evaluation:
             """Takes and gives finished sums, since JAX 0.12 lowers an unreduced array to another shape."""
             return jax.tree.map(reduced, program.careful(*map(unreduced_like, xs, args)))
 
@@ -132,7 +132,7 @@ class Traced(dataflow.Forward[Fact]):
         places = [
             dataflow.operands(node)[edge.operand] for node in self.formulas for edge in self.edges(node)
         ]
-        return set(filter(may_cancel, producers(places, lambda node: may_cancel(node) or _is_layer(node))))
+        return set(filter(may_cancel, producers(places, lambda node: node.name == "sub" or _is_layer(node))))
 
     @functools.cached_property
     def slope_factors(self) -> set[Node]:

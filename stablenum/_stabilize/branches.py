@@ -16,7 +16,7 @@ from stablenum._finite import widen
 from stablenum._jaxpr.nodes import Node
 from stablenum._primitives import COMPARISONS, ROUNDINGS
 from stablenum._stabilize.analysis import GUARD, Fact, May
-from stablenum._stabilize.pairs import Box, Pair, RunSettings, here, near
+from stablenum._stabilize.pairs import Box, Paired, RunSettings, here, near
 from stablenum._stabilize.rounding import is_within_rounding
 from stablenum._stabilize.rules import floats
 from stablenum._tree import is_inexact
@@ -27,23 +27,28 @@ def without_guard(
 ) -> tuple[list[Box], jax.Array | None]:
     """Returns the operands with a guard's epsilon 0 nearby, and where the node is a guard, if it may be."""
     pairs = zip(operands, facts, strict=True)
-    constants = floats(x for x, fact in pairs if May.BE_GUARD in fact and not isinstance(x, Pair))
+    constants = floats(x for x, fact in pairs if May.BE_GUARD in fact and not isinstance(x, Paired))
     if node.name not in ("add", "max", "min", *COMPARISONS) or len(constants) != 1:
         return operands, None
-    (x,), (constant,) = [x for x in operands if isinstance(x, Pair)], constants
+    (x,), (constant,) = [x for x in operands if isinstance(x, Paired)], constants
     guards = (x.here == 0) & (x.near != 0) & (constant != 0) & (abs(constant) <= GUARD)
-    epsilon = Pair(constant, jnp.where(guards & jnp.logical_not(settings.mode.keeps_guards), 0, constant))
+    epsilon = Paired(constant, jnp.where(guards & jnp.logical_not(settings.mode.keeps_guards), 0, constant))
     return [x if box is x else epsilon for box in operands], guards
 
 
 def decide(
-    node: Node, facts: list[Fact], operands: list[Box], result: Pair, settings: RunSettings, is_formula: bool
-) -> Pair:
+    node: Node,
+    facts: list[Fact],
+    operands: list[Box],
+    result: Paired,
+    settings: RunSettings,
+    is_formula: bool,
+) -> Paired:
     """Returns the result of a node of which `is_decision` holds, with the choice made as at the point."""
     if not _is_real(operands[0]):
         return result
     # After a jump, such as that of `sin(r) / where(r > 0, r, 1)`, the choice at the point says nothing.
-    pairs = [x for x in operands if isinstance(x, Pair)]
+    pairs = [x for x in operands if isinstance(x, Paired)]
     small = [abs(x.near - x.here) < settings.reach * (1 + abs(x.here)) for x in pairs]
     is_kept = small[0] & small[-1]
     if node.name in (*ROUNDINGS, "convert_element_type"):
@@ -51,26 +56,26 @@ def decide(
         is_tie = (2 * pairs[0].here % 1 == 0) & jnp.logical_not(
             settings.mode.flattens | settings.mode.keeps_guards
         )
-        return Pair(result.here, jnp.where(is_kept & ~is_tie, result.here, result.near))
+        return Paired(result.here, jnp.where(is_kept & ~is_tie, result.here, result.near))
     gap = widen(here(operands[0])) - (0 if node.name == "sign" else widen(here(operands[1])))
     is_tie = abs(gap) <= GUARD
     if is_formula:  # Rounding takes a cosine just past 1, and a clamp takes it back.
         is_tie |= is_within_rounding(abs(gap), 1.0)
     if node.name in ("max", "min"):
         kept = jnp.where((gap > 0) == (node.name == "max"), near(operands[0]), near(operands[1]))
-        return Pair(result.here, jnp.where(is_kept & ~is_tie, kept, result.near))
+        return Paired(result.here, jnp.where(is_kept & ~is_tie, kept, result.near))
     # A test for equality, or of a norm, switches in every direction, as a guard does. A ReLU's does not.
     is_signed = any(May.BE_NEGATIVE in fact and May.MOVE in fact for fact in facts)
     if is_signed and (node.name not in ("eq", "ne") or any(May.BE_EXTREMUM in fact for fact in facts)):
         is_tie &= jnp.logical_not(settings.mode.flattens)
-    return Pair(
+    return Paired(
         result.here, jnp.where(is_kept & ~is_tie, result.here, _compared(node, operands, gap, result.near))
     )
 
 
 def _compared(node: Node, operands: list[Box], gap: jax.Array, rounded: jax.Array) -> jax.Array:
     """Breaks a tie by the exact changes, since `x == 1e6` would hold at every small step."""
-    changes: list[Any] = [x.change if isinstance(x, Pair) else 0 for x in operands]
+    changes: list[Any] = [x.change if isinstance(x, Paired) else 0 for x in operands]
     if node.name == "sign" or any(change is None for change in changes):
         return rounded
     return jnp.where(gap == 0, getattr(lax, node.name)(gap + (changes[0] - changes[1]), 0 * gap), rounded)

@@ -18,7 +18,7 @@ from stablenum._mesh import largest, manual_axes, on_any_shard, vary, varying_ax
 from stablenum._primitives import Kind
 from stablenum._stabilize.analysis import May, Traced
 from stablenum._stabilize.effects import is_ref
-from stablenum._stabilize.pairs import Box, Counts, Pair, RunSettings, here, near
+from stablenum._stabilize.pairs import Box, Counts, Paired, RunSettings, here, near
 from stablenum._stabilize.precision import promoted
 from stablenum._stabilize.rerun import Rerun
 
@@ -42,7 +42,7 @@ class PairedControl(Rerun):
         self.state = self.counts._replace(**added), None
 
     def seal(self, box: Box) -> Box:
-        return Pair(here(box), near(box))
+        return Paired(here(box), near(box))
 
     def equation(self, node: Node, boxes: list[Box]) -> list[Box]:
         # All that comes out of a loop is a pair, and much of that is a constant.
@@ -52,7 +52,7 @@ class PairedControl(Rerun):
     def run(self, body: Body, boxes: Sequence[Box]) -> list[Box]:
         if body.parent and body.parent.op.kind is Kind.CONTROL:
             # An operation may change a pair in place, and no tracer of the body may get out that way.
-            boxes = [dataclasses.replace(x) if isinstance(x, Pair) else x for x in boxes]
+            boxes = [dataclasses.replace(x) if isinstance(x, Paired) else x for x in boxes]
         counts, settings = self.state
         if settings is not None:
             self._settings, self.state = jax.tree.map(_entered, self._settings, settings), (counts, None)
@@ -72,7 +72,7 @@ class PairedControl(Rerun):
     def cond(self, node: Node, boxes: list[Box]) -> list[Box]:
         """Takes the point's branch, and then the nearby one if that is another. A loop compiles them once."""
         index, *operands = boxes
-        if not isinstance(index, Pair):
+        if not isinstance(index, Paired):
             return super().cond(node, boxes)
 
         def take(carry: Any) -> Any:
@@ -85,7 +85,7 @@ class PairedControl(Rerun):
             )
             outs = Evaluator.cond(self, node, [here(_turned(turn, index)), *given])
             kept = [lax.select(turn == 0, x.here, old.here) for x, old in zip(outs, before, strict=True)]
-            return turn + 1, list(map(Pair, kept, map(near, outs))), self.state
+            return turn + 1, list(map(Paired, kept, map(near, outs))), self.state
 
         switches = index.here != index.near
         self._count(needed=switches)
@@ -98,12 +98,12 @@ class PairedControl(Rerun):
         """Runs a `while_loop` until both runs have ended, since a solver may need more trips nearby."""
         (test, body), consts = node.bodies, boxes[: node.carry.start]
 
-        def going(carry: Any) -> Pair:
+        def going(carry: Any) -> Paired:
             values, state, trips, trips_here = carry
             outer, self._settings = self._settings, self._settings._replace(reach=jnp.float32(0))
             (flags,), _ = self._iterate(test, node.operands_of(test, [*consts, *values]), state, trips)
             self._settings = outer
-            return Pair(flags.here, flags.near & (trips < 4 * trips_here + _SPARE_TRIPS))
+            return Paired(flags.here, flags.near & (trips < 4 * trips_here + _SPARE_TRIPS))
 
         def either(carry: Any) -> jax.Array:
             flags = going(carry)
@@ -122,8 +122,8 @@ class PairedControl(Rerun):
 
 def _turned(turn: jax.Array, x: Box) -> Box:
     return (
-        Pair(lax.select(turn == 0, x.here, x.near), x.near)
-        if isinstance(x, Pair) and not is_ref(x.here)
+        Paired(lax.select(turn == 0, x.here, x.near), x.near)
+        if isinstance(x, Paired) and not is_ref(x.here)
         else x
     )
 

@@ -61,7 +61,7 @@ class _Tape(Evaluator):
         return any(node in callback.lineage() for callback in self.numbers)
 
 
-class _Recorder(_Tape):
+class _TapeRecorder(_Tape):
     def primitive(self, node: Node, boxes: Arrays) -> Arrays:
         if only_reports(node) and node not in self.numbers:  # The run that follows reports.
             return boxes[: len(node.eqn.outvars)]
@@ -95,7 +95,7 @@ def record(body: Body, args: Sequence[jax.Array]) -> list[Arrays]:
         trips = [loop.eqn.params["length"] for loop in node.loops()]
         return [jnp.zeros((*trips, *var.aval.shape), var.aval.dtype) for var in node.eqn.outvars]
 
-    recorder = _Recorder(body, [])
+    recorder = _TapeRecorder(body, [])
     recorder.state = [blank(node) for node in recorder.numbers]
     recorder.run(body, lax.stop_gradient(list(args)))
     return recorder.state

@@ -21,7 +21,7 @@ _FLOOR = 2e-3
 _MOST_MISSES = 5
 
 
-class Status(enum.IntFlag):
+class ElementStatus(enum.IntFlag):
     """What is known of an element of the derivative."""
 
     SETTLED = 1
@@ -63,7 +63,7 @@ class Evidence(NamedTuple):
     jumps: jax.Array
 
 
-class Findings(NamedTuple):
+class ElementFindings(NamedTuple):
     """The best that is known of each element of one pack.
 
     Attributes:
@@ -84,20 +84,27 @@ class Findings(NamedTuple):
     misses: jax.Array
 
 
-def start(flat: jax.Array, is_open: jax.Array) -> Findings:
+def start(flat: jax.Array, is_open: jax.Array) -> ElementFindings:
     no, zero = jnp.zeros_like(is_open), jnp.zeros_like(is_open, jnp.int8)
-    return Findings(
-        zero + np.int8(Status.UNKNOWN), flat, jnp.full_like(flat.real, np.inf), is_open, zero, no, no, zero
+    return ElementFindings(
+        zero + np.int8(ElementStatus.UNKNOWN),
+        flat,
+        jnp.full_like(flat.real, np.inf),
+        is_open,
+        zero,
+        no,
+        no,
+        zero,
     )
 
 
-def settle(old: Findings, flag: jax.Array) -> Findings:
+def settle(old: ElementFindings, flag: jax.Array) -> ElementFindings:
     """If `flag` holds, the zero slopes are exact."""
-    status = jnp.where(flag & old.is_open, np.int8(Status.SETTLED), old.status)
+    status = jnp.where(flag & old.is_open, np.int8(ElementStatus.SETTLED), old.status)
     return old._replace(status=status, is_open=old.is_open & ~flag)
 
 
-def size(old: Findings, new: Limit, flat: jax.Array) -> jax.Array:
+def size(old: ElementFindings, new: Limit, flat: jax.Array) -> jax.Array:
     """Returns the magnitude that an element is known to have. Terms that lead to 0 give their own."""
     sizes = jnp.where(new.error <= _TOLERANCE * abs(new.value), abs(new.value), 0), _approach(new, flat)
     return jnp.fmax(jnp.fmax(*sizes), jnp.fmax(abs(old.limit), abs(flat)))
@@ -112,7 +119,9 @@ def _is_flat(new: Limit, flat: jax.Array) -> jax.Array:
     return abs(new.value - flat) <= 2 * new.error
 
 
-def update(old: Findings, new: Limit, flat: jax.Array, largest: jax.Array, evidence: Evidence) -> Findings:
+def update(
+    old: ElementFindings, new: Limit, flat: jax.Array, largest: jax.Array, evidence: Evidence
+) -> ElementFindings:
     """Takes in a step. `flat` is the derivative with zero slopes. `largest` is the array's largest `size`."""
     is_flat = _is_flat(new, flat)
     is_accurate = (new.error <= jnp.maximum(_TOLERANCE * abs(new.value), _FLOOR * largest)) | (
@@ -123,18 +132,18 @@ def update(old: Findings, new: Limit, flat: jax.Array, largest: jax.Array, evide
     agrees = is_evidence & is_accurate & jnp.isfinite(new.error) & ~new.diverges
     differs = evidence.may_differ & new.differs & ~agrees & old.is_open
     cases = {
-        Status.SETTLED: agrees & (~evidence.jumps | (is_flat & evidence.is_tiny)),
-        Status.JUMPS: agrees,
-        Status.DOUBTFUL: evidence.is_far | (evidence.is_reflected & ~new.diverges),
-        Status.DIVERGES: new.diverges,
+        ElementStatus.SETTLED: agrees & (~evidence.jumps | (is_flat & evidence.is_tiny)),
+        ElementStatus.JUMPS: agrees,
+        ElementStatus.DOUBTFUL: evidence.is_far | (evidence.is_reflected & ~new.diverges),
+        ElementStatus.DIVERGES: new.diverges,
     }
-    status = jnp.select(list(cases.values()), list(map(np.int8, cases)), np.int8(Status.DIFFERS))
+    status = jnp.select(list(cases.values()), list(map(np.int8, cases)), np.int8(ElementStatus.DIFFERS))
 
-    is_unknown = old.status == Status.UNKNOWN
+    is_unknown = old.status == ElementStatus.UNKNOWN
     # To rule out chance, it takes two steps in a row to show that there is no limit.
     is_first = old.is_open & (evidence.rank > old.rank)
     is_first &= agrees | (differs & old.differed)
-    is_better = old.is_open & has(old.status, Status.SETTLED | Status.JUMPS) & agrees
+    is_better = old.is_open & has(old.status, ElementStatus.SETTLED | ElementStatus.JUMPS) & agrees
     is_better &= (new.error < old.error) & (abs(new.value - old.limit) <= 4 * old.error)
     takes, is_missed = is_first | is_better, is_unknown & ~is_first & (evidence.rank >= _ENOUGH)
     error = jnp.where(takes, new.error, jnp.where(is_missed, jnp.fmin(old.error, new.error), old.error))
@@ -149,7 +158,7 @@ def update(old: Findings, new: Limit, flat: jax.Array, largest: jax.Array, evide
     is_past = (is_missed & evidence.is_large & jnp.isfinite(old.error) & ~(new.error < old.error)) | (
         misses > _MOST_MISSES
     )
-    return Findings(
+    return ElementFindings(
         status=jnp.where(is_first, status, old.status),
         limit=jnp.where(takes, jnp.where(is_flat, flat, new.value), old.limit),
         error=error,
@@ -161,8 +170,8 @@ def update(old: Findings, new: Limit, flat: jax.Array, largest: jax.Array, evide
     )
 
 
-def conclude(found: Findings) -> jax.Array:
+def conclude(found: ElementFindings) -> jax.Array:
     """Returns the statuses."""
-    is_doubtful = (found.status == Status.UNKNOWN) & found.ever_differed
-    status = jnp.where(is_doubtful, np.int8(Status.DOUBTFUL), found.status)
-    return jnp.where(found.rank == _SOME, np.int8(Status.CROWDED), status)
+    is_doubtful = (found.status == ElementStatus.UNKNOWN) & found.ever_differed
+    status = jnp.where(is_doubtful, np.int8(ElementStatus.DOUBTFUL), found.status)
+    return jnp.where(found.rank == _SOME, np.int8(ElementStatus.CROWDED), status)

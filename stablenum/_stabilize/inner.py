@@ -20,7 +20,7 @@ from stablenum._mesh import vary
 from stablenum._primitives import Kind
 from stablenum._stabilize import scopes
 from stablenum._stabilize.prepare import Preparer, with_formula
-from stablenum._stabilize.program import Outcome
+from stablenum._stabilize.program import Evaluation
 from stablenum._stabilize.rules import Arrays, floats, replaced
 
 
@@ -28,12 +28,12 @@ def holds_derivative(body: Body) -> bool:
     return any("jvp" in source.transformations(node) for node in body.walk())
 
 
-def careful(body: Body, args: Sequence[jax.Array]) -> Outcome:
+def careful(body: Body, args: Sequence[jax.Array]) -> Evaluation:
     evaluator = _InnerPreparer(body)
     results = floats(map(jnp.asarray, evaluator.run(body, args)))
     # The results are derivatives, which may jump. It is the inner function's value that must not.
     sound = [jnp.isfinite(widen(x)) & jnp.isfinite(evaluator.state) for x in results]
-    return Outcome(results, sound, [evaluator.state])
+    return Evaluation(results, sound, [evaluator.state])
 
 
 def _is_inner(node: Node | None) -> bool:

@@ -61,8 +61,8 @@ def extrapolate(terms: jax.Array, rests_on_last: ArrayLike = False) -> Trend:
         limit, error = jnp.where(is_better, new_limit, limit), jnp.where(is_better, new_error, error)
     misfit = jnp.minimum(abs(terms[-1] - limit), (RATIO - 1) * (RATIO**2 - 1) * abs(curves[0] - curves[1]))
     error += jnp.where(rests_on_last, misfit, 0)
-    # Rounding errors give two ratios within 2% of each other about once in 200 tries.
-    diverges = (ratio >= _GROWS) & (abs(ratio - before) <= 0.02 * ratio) & (abs(fine) > 1e-4 * abs(terms[0]))
+    # Rounding errors give two ratios within 5% of each other now and then, but not in every direction.
+    diverges = (ratio >= _GROWS) & (abs(ratio - before) <= 0.05 * ratio) & (abs(fine) > 1e-4 * abs(terms[0]))
     return Trend(limit, error, diverges & jnp.isfinite(ratio))
 
 

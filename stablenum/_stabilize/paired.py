@@ -20,7 +20,7 @@ from stablenum._primitives import COMPARISONS, Edge, Kind
 from stablenum._stabilize import branches, effects, nearby, products, rounding, scopes
 from stablenum._stabilize.analysis import May
 from stablenum._stabilize.control import PairedControl
-from stablenum._stabilize.pairs import Box, Pair, here, near
+from stablenum._stabilize.pairs import Box, Paired, here, near
 from stablenum._stabilize.precision import bind_promoted
 from stablenum._stabilize.rules import Arrays, floats
 from stablenum._tree import is_inexact
@@ -31,21 +31,21 @@ class PairedRerun(PairedControl):
         if node in self._traced.inner_arguments:
             return [self._inner_argument(node, boxes[0])]
         if node.name in ("new_ref", "empty_ref"):
-            return [Pair(*(bind_promoted(node, list(map(run, boxes)))[0] for run in (here, near)))]
-        if not any(isinstance(x, Pair) for x in boxes):
+            return [Paired(*(bind_promoted(node, list(map(run, boxes)))[0] for run in (here, near)))]
+        if not any(isinstance(x, Paired) for x in boxes):
             return super().primitive(node, boxes)
         if node.name == "and" and scopes.is_in(node, scopes.NO_DERIVATIVE):
             (flags,) = bind_promoted(node, list(map(here, boxes)))
-            return [Pair(jnp.zeros_like(flags), flags & self._settings.mode.flattens)]
+            return [Paired(jnp.zeros_like(flags), flags & self._settings.mode.flattens)]
         if node.name == "stop_gradient" and not scopes.is_in(node, scopes.STILL_MOVES):
             # The derivative takes it for a constant, as in `v - stop_gradient(v)`. But a size that is 0 must
             # move, or a test such as `stop_gradient(norm) > 0` would keep its answer.
             x, is_size = boxes[0], May.BE_NEGATIVE not in self._traced.facts[node][0]
-            return [Pair(here(x), jnp.where(here(x) == 0, near(x), here(x))) if is_size else here(x)]
+            return [Paired(here(x), jnp.where(here(x) == 0, near(x), here(x))) if is_size else here(x)]
         is_derivative = self._traced.slopes(node) or any(self._tangents(node))
         return [*(self._derivative if is_derivative else self._value)(node, boxes)]
 
-    def _inner_argument(self, node: Node, x: Box) -> Pair:
+    def _inner_argument(self, node: Node, x: Box) -> Paired:
         step, direction, mode = self._settings.step, self._settings.direction, self._settings.mode
         # All literals are one argument, as in `jax.grad(u)(0.0)`. The outer arguments have the small seeds.
         is_literal = isinstance(node.eqn.invars[0], core.Literal)
@@ -53,25 +53,25 @@ class PairedRerun(PairedControl):
         change = nearby.displacement(
             point, step, direction, seed, jnp.logical_not(mode.reflects), mode.is_relative
         )
-        before = x.change if isinstance(x, Pair) else 0
-        return Pair(point, near(x) + change, None if before is None else before + change)
+        before = x.change if isinstance(x, Paired) else 0
+        return Paired(point, near(x) + change, None if before is None else before + change)
 
-    def _derivative(self, node: Node, boxes: list[Box]) -> list[Pair]:
+    def _derivative(self, node: Node, boxes: list[Box]) -> list[Paired]:
         """Applies an operation to tangents."""
         flat_here, flat_near = {}, {}
         for i in self._traced.slopes(node):
-            if isinstance(slope := boxes[i], Pair) and self._traced.may_be_singular(node, i):
+            if isinstance(slope := boxes[i], Paired) and self._traced.may_be_singular(node, i):
                 flat_here[i] = products.singular(node, i, slope.here)
                 flat_near[i] = self._still_flat(node, slope, boxes[1 - i], flat_here[i])
         at_point = self._rounded(node, self._apply(node, list(map(here, boxes)), flat_here))
         if self._settings.follows_masks:
-            return list(map(Pair, at_point, self._masked(node, boxes)))
+            return list(map(Paired, at_point, self._masked(node, boxes)))
         outs = self._apply(node, list(map(near, boxes)), flat_near)
         may_underflow = node.name in ("mul", "div") and (flat_near or not self._traced.is_gradient)
         if may_underflow and self._settings.is_noisy is not False:
             factors = [jnp.where(flat_near.get(i, False), 0, near(x)) for i, x in enumerate(boxes)]
             outs = [rounding.with_underflow(outs[0], factors, self._settings)]
-        return list(map(Pair, at_point, outs))
+        return list(map(Paired, at_point, outs))
 
     def _masked(self, node: Node, boxes: list[Box]) -> Arrays:
         """Returns tangents that are 0 where a mask discards them, and else NaN.
@@ -81,17 +81,19 @@ class PairedRerun(PairedControl):
         slopes, operands = self._traced.slopes(node), list(map(near, boxes))
         if node.op.kind is not Kind.ELEMENTWISE or not slopes:
             unknown = [
-                x * np.nan if i in slopes and isinstance(boxes[i], Pair) else x
+                x * np.nan if i in slopes and isinstance(boxes[i], Paired) else x
                 for i, x in enumerate(operands)
             ]
             return self._apply(node, unknown, dict.fromkeys(slopes, jnp.array(False)))
         is_zero = [
-            widen(x) == 0 for i, x in enumerate(operands) if i not in slopes or not isinstance(boxes[i], Pair)
+            widen(x) == 0
+            for i, x in enumerate(operands)
+            if i not in slopes or not isinstance(boxes[i], Paired)
         ]
         (out,) = bind_promoted(node, operands)
         return [products.without(out * np.nan, functools.reduce(operator.or_, is_zero, False))]
 
-    def _still_flat(self, node: Node, slope: Pair, tangent: Box, is_singular: jax.Array) -> jax.Array:
+    def _still_flat(self, node: Node, slope: Paired, tangent: Box, is_singular: jax.Array) -> jax.Array:
         """Tells which elements of a slope count as zero nearby too."""
         stays = (slope.near == slope.here) | (jnp.isnan(slope.near) & jnp.isnan(slope.here))
         is_met: jax.Array | bool = True
@@ -103,7 +105,7 @@ class PairedRerun(PairedControl):
         self._count(needed=is_singular & ~stays & is_met, moved=is_singular & ~stays & ~jnp.isnan(slope.here))
         return is_singular & stays
 
-    def _value(self, node: Node, boxes: list[Box]) -> list[Pair]:
+    def _value(self, node: Node, boxes: list[Box]) -> list[Paired]:
         """Applies an operation that computes a value or a slope."""
         facts, is_formula = self._traced.facts[node], node in self._traced.formulas
         for edge in self._traced.edges(node):
@@ -120,7 +122,7 @@ class PairedRerun(PairedControl):
             if is_formula and node.name in COMPARISONS and floats([here(boxes[0])]):
                 self._count(ties=_is_moved_zero(boxes[0]) | _is_moved_zero(boxes[-1]))
             return [
-                branches.decide(node, facts, boxes, Pair(at_point[0], outs[0]), self._settings, is_formula)
+                branches.decide(node, facts, boxes, Paired(at_point[0], outs[0]), self._settings, is_formula)
             ]
         if changes:
             results = list(map(rounding.with_change, at_point, changes))
@@ -130,7 +132,7 @@ class PairedRerun(PairedControl):
             results = list(map(rounding.with_same_error, at_point, exact, outs))
         return [self._in_formula(node, boxes, x) for x in results] if is_formula else results
 
-    def _in_formula(self, node: Node, operands: list[Box], result: Pair) -> Pair:
+    def _in_formula(self, node: Node, operands: list[Box], result: Paired) -> Paired:
         if effects.is_ref(result.here) or not is_inexact(jax.typeof(result.here)):
             return result
         if self._settings.is_noisy is not False:
@@ -143,7 +145,7 @@ class PairedRerun(PairedControl):
 
     def _keep_in_domain(self, node: Node, boxes: list[Box], edge: Edge) -> None:
         """Changes an operand in place, so that the node's slope, which comes later, reads the same one."""
-        if not isinstance(x := boxes[edge.operand], Pair):
+        if not isinstance(x := boxes[edge.operand], Paired):
             return
         if edge.point:
             stays = rounding.is_within_rounding(abs(x.near - edge.point) + abs(x.here - edge.point), 1.0)

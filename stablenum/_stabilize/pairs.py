@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
-class Pair:
+class Paired:
     """A value that depends on the arguments that move.
 
     Attributes:
@@ -24,16 +24,16 @@ class Pair:
     change: jax.Array | None = None
 
 
-Box = jax.Array | Pair
+Box = jax.Array | Paired
 Flag = jax.Array | bool
 
 
 def here(box: Box) -> jax.Array:
-    return box.here if isinstance(box, Pair) else box
+    return box.here if isinstance(box, Paired) else box
 
 
 def near(box: Box) -> jax.Array:
-    return box.near if isinstance(box, Pair) else box
+    return box.near if isinstance(box, Paired) else box
 
 
 class Mode(NamedTuple):

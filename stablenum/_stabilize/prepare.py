@@ -22,16 +22,16 @@ from stablenum._mesh import spread_like
 from stablenum._primitives import ROUNDINGS, Edge
 from stablenum._stabilize import scopes
 from stablenum._stabilize.formulas import formula
-from stablenum._stabilize.program import Outcome
+from stablenum._stabilize.program import Evaluation
 from stablenum._stabilize.rules import Arrays, differentiable, floats, placed
 from stablenum._tree import is_inexact
 
 _SIDES = {"max": (1,), "min": (-1,), "clamp": (1, -1)}  # The sides of its bound that each lets through.
 
 
-def careful(body: Body, args: Sequence[jax.Array]) -> Outcome:
+def careful(body: Body, args: Sequence[jax.Array]) -> Evaluation:
     results = floats(map(jnp.asarray, Preparer().run(body, args)))
-    return Outcome(results, [jnp.isfinite(widen(x)) for x in results], results)
+    return Evaluation(results, [jnp.isfinite(widen(x)) for x in results], results)
 
 
 class Preparer(Evaluator):

@@ -14,7 +14,7 @@ from stablenum._mesh import on_any_shard
 from stablenum._stabilize.rules import Arrays, Flat, float_jvp, floats, placed
 
 
-class Outcome(NamedTuple):
+class Evaluation(NamedTuple):
     """What one run of a program gives.
 
     Attributes:
@@ -47,7 +47,7 @@ class Program:
     """
 
     plain: Flat
-    careful: Callable[..., Outcome]
+    careful: Callable[..., Evaluation]
     arity: int
     moving: frozenset[int] = frozenset()
     linear: frozenset[int] = frozenset()
@@ -68,9 +68,9 @@ class Program:
             results = self.plain(*args)
             return [results[i] for i in kept]
 
-        def careful(*args: jax.Array) -> Outcome:
+        def careful(*args: jax.Array) -> Evaluation:
             results, sound, values = self.careful(*args)
-            return Outcome([results[i] for i in kept], [sound[i] for i in kept], values)
+            return Evaluation([results[i] for i in kept], [sound[i] for i in kept], values)
 
         return dataclasses.replace(self, plain=plain, careful=careful)
 
@@ -81,8 +81,8 @@ class Program:
         def plain(*args: jax.Array) -> Arrays:
             return float_jvp(self.plain, args[:count], dict(zip(moving, args[count:], strict=True)))[1]
 
-        def careful(*args: jax.Array) -> Outcome:
-            def of_moving(*given: jax.Array) -> tuple[Arrays, Outcome]:
+        def careful(*args: jax.Array) -> Evaluation:
+            def of_moving(*given: jax.Array) -> tuple[Arrays, Evaluation]:
                 outcome = self.careful(*placed(args[:count], moving, given))
                 return outcome.results, outcome
 
@@ -103,8 +103,8 @@ class Program:
 
             return list(jax.vjp(of_moving, *(args[i] for i in moving))[1](list(args[count:])))
 
-        def careful(*args: jax.Array) -> Outcome:
-            def of_moving(*given: jax.Array) -> tuple[Arrays, Outcome]:
+        def careful(*args: jax.Array) -> Evaluation:
+            def of_moving(*given: jax.Array) -> tuple[Arrays, Evaluation]:
                 outcome = self.careful(*placed(args[:count], moving, given))
                 return [outcome.results[i] for i in used], outcome
 
@@ -114,14 +114,14 @@ class Program:
             sound = ~on_any_shard(functools.reduce(jnp.logical_or, unsound))
             # An auxiliary result, such as a count of distances above zero, is free to jump.
             values = outcome.values if self.can_fail else [outcome.values[i] for i in used]
-            return Outcome(gradients, [sound] * len(gradients), values)
+            return Evaluation(gradients, [sound] * len(gradients), values)
 
         return self._derived(plain, careful, moving, len(used), gradient_of=moving)
 
     def _derived(
         self,
         plain: Flat,
-        careful: Callable[..., Outcome],
+        careful: Callable[..., Evaluation],
         moving: Sequence[int],
         added: int,
         gradient_of: Sequence[int] = (),
@@ -143,9 +143,9 @@ class Program:
         )
 
     def vmap(self, dims: Sequence[int | None], size: int) -> Program:
-        def careful(*args: jax.Array) -> Outcome:
+        def careful(*args: jax.Array) -> Evaluation:
             results, sound, values = self.careful(*args)
-            return Outcome(
+            return Evaluation(
                 results, [jnp.broadcast_to(ok, x.shape) for ok, x in zip(sound, results, strict=True)], values
             )
 

@@ -16,7 +16,7 @@ from stablenum._stabilize import effects, products, scopes
 from stablenum._stabilize.analysis import May, Traced
 from stablenum._stabilize.pairs import Box
 from stablenum._stabilize.precision import bind_promoted, is_half, promoted, rounded
-from stablenum._stabilize.program import Outcome
+from stablenum._stabilize.program import Evaluation
 from stablenum._stabilize.rules import Arrays, floats
 
 
@@ -27,7 +27,7 @@ class Rerun(Evaluator):
         super().__init__(state)
         self._traced = traced
 
-    def outcome(self, args: Sequence[Box]) -> Outcome:
+    def outcome(self, args: Sequence[Box]) -> Evaluation:
         return self._traced.structure.unflatten(self.run(self._traced.body, args))
 
     def lift(self, value: Any) -> jax.Array:

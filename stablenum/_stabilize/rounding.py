@@ -18,7 +18,7 @@ from jax import lax
 
 from stablenum._jaxpr.nodes import Node
 from stablenum._primitives import SUMS, Kind
-from stablenum._stabilize.pairs import Box, Pair, RunSettings, here, near
+from stablenum._stabilize.pairs import Box, Paired, RunSettings, here, near
 from stablenum._stabilize.precision import bind_promoted
 from stablenum._stabilize.rules import Arrays, floats
 from stablenum._tree import is_inexact
@@ -29,8 +29,8 @@ _WITHIN_ROUNDING = 32
 
 def exact_changes(node: Node, operands: list[Box]) -> Arrays | None:
     """Returns the changes of the results, if the node is linear in operands whose changes are exact."""
-    changes = {i: x.change for i, x in enumerate(operands) if isinstance(x, Pair) and x.change is not None}
-    if len(changes) < sum(isinstance(x, Pair) for x in operands):
+    changes = {i: x.change for i, x in enumerate(operands) if isinstance(x, Paired) and x.change is not None}
+    if len(changes) < sum(isinstance(x, Paired) for x in operands):
         return None
     scales = list(changes) == [0] if node.name == "div" else len(changes) == 1
     scales &= node.name in ("mul", "div", "dot_general")
@@ -42,58 +42,58 @@ def exact_changes(node: Node, operands: list[Box]) -> Arrays | None:
     return bind_promoted(node, [changes.get(i, x) for i, x in enumerate(constants)])
 
 
-def with_change(x: jax.Array, change: jax.Array) -> Pair:
-    return Pair(x, jnp.where(jnp.isfinite(x), x + change, x), change)
+def with_change(x: jax.Array, change: jax.Array) -> Paired:
+    return Paired(x, jnp.where(jnp.isfinite(x), x + change, x), change)
 
 
-def with_same_error(at_point: jax.Array, exact: jax.Array, nearby: jax.Array) -> Pair:
+def with_same_error(at_point: jax.Array, exact: jax.Array, nearby: jax.Array) -> Paired:
     """Gives a nearby value the error that half precision has made at the point, so that it tends to that."""
     if at_point is exact:
-        return Pair(at_point, nearby)
+        return Paired(at_point, nearby)
     is_small = abs(at_point - exact) <= abs(nearby)
-    return Pair(at_point, jnp.where(is_small, (nearby - exact) + at_point, nearby))
+    return Paired(at_point, jnp.where(is_small, (nearby - exact) + at_point, nearby))
 
 
 def is_within_rounding(x: jax.Array, size: jax.Array | float) -> jax.Array:
     return x < _WITHIN_ROUNDING * jnp.finfo(x.dtype).eps * abs(size)
 
 
-def cancelled(operands: list[Box], result: Pair) -> Pair:
+def cancelled(operands: list[Box], result: Paired) -> Paired:
     """Keeps a difference still if it cancels both here and nearby, as `x - x.mean()` does for equal `x`."""
     first = operands[0]
     if result.change is None:
         cancels = is_within_rounding(abs(result.here) + abs(result.near), near(first))
-        return Pair(result.here, jnp.where(cancels, result.here, result.near))
-    if not isinstance(first, Pair) or first.change is None:
+        return Paired(result.here, jnp.where(cancels, result.here, result.near))
+    if not isinstance(first, Paired) or first.change is None:
         return result
     cancels = is_within_rounding(abs(result.change), first.change)
     change = jnp.where(cancels, 0, result.change)
-    return Pair(result.here, jnp.where(cancels, result.here, result.near), change)
+    return Paired(result.here, jnp.where(cancels, result.here, result.near), change)
 
 
-def saturated(node: Node, operands: list[Box], result: Pair) -> Pair:
+def saturated(node: Node, operands: list[Box], result: Paired) -> Paired:
     """Keeps a function at the level that it has reached. JAX's slope is 0 there."""
     if node.name not in ("exp", "logistic", "tanh", "erf"):
         return result
     size, level = abs(here(operands[0])), abs(result.here)
     stays = (size > 3) & (size < np.inf) & ((level == 0) | (level == 1))
-    return Pair(result.here, jnp.where(stays, result.here, result.near))
+    return Paired(result.here, jnp.where(stays, result.here, result.near))
 
 
-def overflowed(node: Node, operands: list[Box], result: Pair) -> Pair:
+def overflowed(node: Node, operands: list[Box], result: Paired) -> Paired:
     """Makes a slope NaN nearby if it is infinite here and not singular. Then no zero slope can hide it."""
     if not node.op.underflows or node.op.kind is not Kind.ELEMENTWISE:
         return result
-    regular = [jnp.isfinite(x.here) for x in operands if isinstance(x, Pair)]
+    regular = [jnp.isfinite(x.here) for x in operands if isinstance(x, Paired)]
     regular += [here(operands[edge.operand]) != edge.point for edge in node.edges]
     overflows = functools.reduce(operator.and_, regular, abs(result.here) == np.inf)
-    return Pair(result.here, jnp.where(overflows, jnp.nan, result.near), result.change)
+    return Paired(result.here, jnp.where(overflows, jnp.nan, result.near), result.change)
 
 
-def with_noise(node: Node, operands: list[Box], result: Pair, settings: RunSettings) -> jax.Array:
+def with_noise(node: Node, operands: list[Box], result: Paired, settings: RunSettings) -> jax.Array:
     """Returns `result.near` with an error of up to twice the dtype's epsilon."""
     op, out = node.op, result.near
-    moving = [x for x in operands if isinstance(x, Pair) and floats([x.here])]
+    moving = [x for x in operands if isinstance(x, Paired) and floats([x.here])]
     if op.exact or op.copies or not moving:
         return out
     if op.kind in (Kind.REDUCTION, Kind.PRODUCT, Kind.MATRIX):

@@ -15,12 +15,12 @@ from stablenum._stabilize import nearby
 from stablenum._stabilize.analysis import Traced
 from stablenum._stabilize.packing import Packing
 from stablenum._stabilize.paired import PairedRerun
-from stablenum._stabilize.pairs import Box, Counts, Pair, RunSettings, here, near
+from stablenum._stabilize.pairs import Box, Counts, Paired, RunSettings, here, near
 from stablenum._stabilize.program import Program
 from stablenum._stabilize.rules import Arrays, placed
 
 
-class Run(NamedTuple):
+class NearbyRun(NamedTuple):
     """What a run gives.
 
     Attributes:
@@ -35,7 +35,7 @@ class Run(NamedTuple):
     distance: jax.Array
 
 
-class Runs:
+class NearbyRuns:
     """`packing` joins the results."""
 
     def __init__(self, program: Program, traced: Traced, args: Arrays, packing: Packing) -> None:
@@ -60,7 +60,7 @@ class Runs:
             return self._arguments.pack([widen(x) != 0 for x in self._args[-count:]])
         return None
 
-    def run(self, settings: RunSettings, needed: Arrays | None = None) -> Run:
+    def run(self, settings: RunSettings, needed: Arrays | None = None) -> NearbyRun:
         positive = jnp.logical_not(settings.mode.reflects)
         changes = [
             nearby.displacement(
@@ -72,7 +72,7 @@ class Runs:
             changes = [jnp.where(flags, x, 0) for flags, x in zip(needed, changes, strict=True)]
         changes = lax.optimization_barrier(changes)  # Or XLA compiles them again into each of their readers.
         pairs = zip((self._args[i] for i in self._moving), self._arguments.unpack(changes), strict=True)
-        args = placed(self._args, self._moving, (Pair(x, x + change, change) for x, change in pairs))
+        args = placed(self._args, self._moving, (Paired(x, x + change, change) for x, change in pairs))
         rerun = PairedRerun(self._traced, settings)
         results, sound, values = rerun.outcome(args)
         flat = [jnp.where(here(ok), widen(here(x)), jnp.nan) for ok, x in zip(sound, results, strict=True)]
@@ -80,7 +80,7 @@ class Runs:
         if self._program.tangent_of:  # A zero slope would hide that a value has left its domain.
             terms = [jnp.where(near(ok), x, jnp.nan) for ok, x in zip(sound, terms, strict=True)]
         totals = sum_over_shards((rerun.counts, sum(map(_distance, values), jnp.float32(0))))
-        return Run(self.packing.pack(flat), self.packing.pack(terms), *totals)
+        return NearbyRun(self.packing.pack(flat), self.packing.pack(terms), *totals)
 
 
 def _distance(value: Box) -> jax.Array:

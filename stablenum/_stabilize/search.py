@@ -14,33 +14,36 @@ from stablenum._finite import widen
 from stablenum._mesh import on_any_shard, reduced
 from stablenum._stabilize import findings, sweep
 from stablenum._stabilize.analysis import Traced
-from stablenum._stabilize.findings import Status, has
+from stablenum._stabilize.findings import ElementStatus, has
 from stablenum._stabilize.packing import Packing
 from stablenum._stabilize.pairs import Mode
 from stablenum._stabilize.precision import promoted
 from stablenum._stabilize.program import Program
 from stablenum._stabilize.rerun import Rerun
 from stablenum._stabilize.rules import Arrays
-from stablenum._stabilize.runs import Runs
+from stablenum._stabilize.runs import NearbyRuns
 
-_NO_DERIVATIVE = Status.DIFFERS | Status.DIVERGES
+_NO_DERIVATIVE = ElementStatus.DIFFERS | ElementStatus.DIVERGES
 # The elements that each attempt takes, and its mode. An attempt that has no elements is skipped.
 _ATTEMPTS = (
     # All directions. If they agree, it does no harm that some have left the domain.
-    (Status.UNKNOWN, Mode(reflects=True)),
+    (ElementStatus.UNKNOWN, Mode(reflects=True)),
     # Elements that need steps of different sizes are no longer in each other's way.
-    (Status.CROWDED, Mode(reflects=True)),
+    (ElementStatus.CROWDED, Mode(reflects=True)),
     # An argument of 1e6 may only be an offset, and then its steps were too large beside those of the others.
-    (Status.CROWDED | Status.UNKNOWN | Status.JUMPS, Mode(reflects=True, is_relative=False)),
+    (
+        ElementStatus.CROWDED | ElementStatus.UNKNOWN | ElementStatus.JUMPS,
+        Mode(reflects=True, is_relative=False),
+    ),
     # Only those that stay inside the domain.
-    (Status.DOUBTFUL, Mode(reflects=False)),
+    (ElementStatus.DOUBTFUL, Mode(reflects=False)),
     # Fewer arguments move now, and the value may jump no more. Or it was an epsilon that made it jump.
-    (Status.JUMPS, Mode(reflects=True)),
-    (Status.JUMPS, Mode(reflects=True, keeps_guards=True)),
+    (ElementStatus.JUMPS, Mode(reflects=True)),
+    (ElementStatus.JUMPS, Mode(reflects=True, keeps_guards=True)),
     # There is no derivative. The operations that have none get zero slopes, and the others their limits.
-    (_NO_DERIVATIVE | Status.DOUBTFUL, Mode(reflects=True, flattens=True)),
+    (_NO_DERIVATIVE | ElementStatus.DOUBTFUL, Mode(reflects=True, flattens=True)),
     # An epsilon is part of the function after all, as in `log(p + 1e-10)`.
-    (_NO_DERIVATIVE | Status.DOUBTFUL, Mode(reflects=True, flattens=True, keeps_guards=True)),
+    (_NO_DERIVATIVE | ElementStatus.DOUBTFUL, Mode(reflects=True, flattens=True, keeps_guards=True)),
     (_NO_DERIVATIVE, Mode(reflects=True, flattens=True, flattens_roots=True)),
 )
 _TAKES = np.int8([takes for takes, _ in _ATTEMPTS])
@@ -53,7 +56,9 @@ def repair(program: Program, args: Sequence[jax.Array], plain: Arrays) -> Arrays
     traced, args = Traced(program, args), [promoted(reduced(x)) for x in args]
     wide = [widen(lax.stop_gradient(x)) for x in plain]
     if traced.can_be_singular:
-        repaired = _with_limits(Runs(program, traced, args, Packing(wide)), wide, not traced.tests_tangents)
+        repaired = _with_limits(
+            NearbyRuns(program, traced, args, Packing(wide)), wide, not traced.tests_tangents
+        )
     else:
         results, sound, _ = Rerun(traced).outcome(args)
         repaired = [jnp.where(ok, widen(x), jnp.nan) for ok, x in zip(sound, results, strict=True)]
@@ -63,7 +68,7 @@ def repair(program: Program, args: Sequence[jax.Array], plain: Arrays) -> Arrays
     ]
 
 
-def _with_limits(runs: Runs, plain: Arrays, follows_masks: bool) -> Arrays:
+def _with_limits(runs: NearbyRuns, plain: Arrays, follows_masks: bool) -> Arrays:
     """The common case, a singular point that does not move, needs only the forward part of the probes."""
     probes = [sweep.probe(number, _ATTEMPTS[0][1]) for number in (0, 1)]
     first, second = (runs.run(probe._replace(follows_masks=follows_masks)) for probe in probes)
@@ -71,33 +76,39 @@ def _with_limits(runs: Runs, plain: Arrays, follows_masks: bool) -> Arrays:
     def search() -> Arrays:
         # A derivative that is not finite even with zero slopes has overflowed, and must stay so.
         statuses = [
-            jnp.where(~jnp.isfinite(x) & jnp.isfinite(flat), np.int8(Status.UNKNOWN), np.int8(Status.SETTLED))
+            jnp.where(
+                ~jnp.isfinite(x) & jnp.isfinite(flat),
+                np.int8(ElementStatus.UNKNOWN),
+                np.int8(ElementStatus.SETTLED),
+            )
             for x, flat in zip(runs.packing.pack(plain), first.flat, strict=True)
         ]
         attempt = functools.partial(_attempt, runs, first.flat)
         start = _next_attempt(-1, statuses), statuses, first.flat
         _, statuses, results = lax.while_loop(lambda state: state[0] < len(_ATTEMPTS), attempt, start)
         pairs = zip(statuses, results, strict=True)
-        return [jnp.where(has(status, Status.SETTLED | _NO_DERIVATIVE), x, jnp.nan) for status, x in pairs]
+        return [
+            jnp.where(has(status, ElementStatus.SETTLED | _NO_DERIVATIVE), x, jnp.nan) for status, x in pairs
+        ]
 
     moves = first.counts.needed + second.counts.needed > 0
     return runs.packing.unpack(lax.cond(moves, search, lambda: first.flat))
 
 
 def _attempt(
-    runs: Runs, flat: Arrays, state: tuple[jax.Array, Arrays, Arrays]
+    runs: NearbyRuns, flat: Arrays, state: tuple[jax.Array, Arrays, Arrays]
 ) -> tuple[jax.Array, Arrays, Arrays]:
     number, statuses, results = state
     mode = Mode(*jnp.asarray(_MODES)[number])
     taken = [has(status, jnp.asarray(_TAKES)[number]) for status in statuses]
-    cancel = [(status != Status.DOUBTFUL) & mode.flattens for status in statuses]
+    cancel = [(status != ElementStatus.DOUBTFUL) & mode.flattens for status in statuses]
     found = sweep.sweep(runs, mode, flat, taken, cancel)
     # Only an attempt that leaves the function as it is can show that there is no derivative.
-    counted = jnp.where(mode.flattens, np.int8(Status.SETTLED), np.int8(~Status.UNKNOWN))
+    counted = jnp.where(mode.flattens, np.int8(ElementStatus.SETTLED), np.int8(~ElementStatus.UNKNOWN))
     latest = list(map(findings.conclude, found))
     statuses = [jnp.where(has(new, counted), new, old) for new, old in zip(latest, statuses, strict=True)]
     results = [
-        jnp.where(new == Status.SETTLED, x.limit, old)
+        jnp.where(new == ElementStatus.SETTLED, x.limit, old)
         for new, x, old in zip(latest, found, results, strict=True)
     ]
     return _next_attempt(number, statuses), statuses, results

@@ -18,12 +18,12 @@ from jax.typing import ArrayLike
 
 from stablenum._mesh import on_any_shard
 from stablenum._stabilize import findings, limits
-from stablenum._stabilize.findings import Evidence, Findings
+from stablenum._stabilize.findings import ElementFindings, Evidence
 from stablenum._stabilize.limits import TERMS
 from stablenum._stabilize.nearby import DIRECTIONS, STEPS, scrambled
 from stablenum._stabilize.pairs import Counts, Mode, RunSettings
 from stablenum._stabilize.rules import Arrays
-from stablenum._stabilize.runs import Runs
+from stablenum._stabilize.runs import NearbyRuns
 
 # The first probe moves `1 - cos(x)` by more than rounding, and leaves a deep network finite. The second goes
 # the opposite way, and moves `1 - cos(x / 1e7)`.
@@ -56,7 +56,7 @@ class _State(NamedTuple):
     probed: jax.Array
     resolved: jax.Array
     window: _Window
-    found: list[Findings]
+    found: list[ElementFindings]
 
 
 def probe(number: ArrayLike, mode: Mode) -> RunSettings:
@@ -80,7 +80,9 @@ def _settings(level: jax.Array, direction: jax.Array, mode: Mode) -> RunSettings
     )
 
 
-def sweep(runs: Runs, mode: Mode, flat: Arrays, taken: Arrays, opposites_cancel: Arrays) -> list[Findings]:
+def sweep(
+    runs: NearbyRuns, mode: Mode, flat: Arrays, taken: Arrays, opposites_cancel: Arrays
+) -> list[ElementFindings]:
     """Looks for the limits of the elements that are `taken`. `flat` is the derivative with zero slopes."""
     needed = runs.needed(taken)
 
@@ -118,7 +120,7 @@ def sweep(runs: Runs, mode: Mode, flat: Arrays, taken: Arrays, opposites_cancel:
     ).found
 
 
-def _evidence(state: _State, runs: Runs, mode: Mode) -> Evidence:
+def _evidence(state: _State, runs: NearbyRuns, mode: Mode) -> Evidence:
     window, step = state.window, jnp.asarray(STEPS)[state.level]
     has_moved, is_complete = window.moved[-1] >= state.probed
     gap = limits.extrapolate(window.distances)
@@ -129,7 +131,7 @@ def _evidence(state: _State, runs: Runs, mode: Mode) -> Evidence:
         may_differ=(state.level >= TERMS - 1) & (window.moved[0, 0] >= state.probed[0]) & (step < 1),
         # From afar, `tanh(norm(v)) * v / norm(v)` looks like `v / norm(v)`. A true corner shows as soon as
         # rounding allows, and that can be too late as well, as for `v = x**2 - 1e6`.
-        is_far=(state.resolved > 3) | ((step > 1e-7) & (step * runs.largest_argument > 0.05)),
+        is_far=(state.resolved > 4) | ((step > 1e-7) & (step * runs.largest_argument > 0.05)),
         is_large=step > 1,
         is_tiny=step < 1e-11,
         is_reflected=(window.counts.outside.sum() > 0) & mode.reflects,
@@ -138,7 +140,9 @@ def _evidence(state: _State, runs: Runs, mode: Mode) -> Evidence:
     )
 
 
-def _read(state: _State, runs: Runs, mode: Mode, flat: Arrays, opposites_cancel: Arrays) -> list[Findings]:
+def _read(
+    state: _State, runs: NearbyRuns, mode: Mode, flat: Arrays, opposites_cancel: Arrays
+) -> list[ElementFindings]:
     moved, evidence = state.window.moved, _evidence(state, runs, mode)
     rests_on_last = (moved[0] < jnp.minimum(state.probed, moved[-1])).any()
     latest = [

@@ -16,7 +16,7 @@ from stablenum._jaxpr.evaluate import Evaluator
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._primitives import NEED_LINEARIZE
 from stablenum._stabilize import effects, inner, misuse, prepare, shortcut
-from stablenum._stabilize.program import Outcome, Program
+from stablenum._stabilize.program import Evaluation, Program
 from stablenum._stabilize.rules import Arrays, Flat, placed
 from stablenum._step import flatten
 
@@ -49,7 +49,7 @@ class _Closure:
     def plain(self, *operands: jax.Array) -> Arrays:
         return [jnp.asarray(x) for x in _Plain().run(*self.body(operands))]
 
-    def careful(self, *operands: jax.Array) -> Outcome:
+    def careful(self, *operands: jax.Array) -> Evaluation:
         body, args = self.body(operands)
         return (inner if inner.holds_derivative(body) else prepare).careful(body, args)
 

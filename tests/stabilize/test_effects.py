@@ -11,6 +11,7 @@ from tests.stabilize.support import gradient
 from tests.support import assert_close
 
 
+@pytest.mark.slow
 def test_a_message_is_sent_once():
     seen = []
 
@@ -48,7 +49,7 @@ def test_a_reference_is_changed_once():
 
 
 @pytest.mark.slow
-def test_a_nudge_trips_no_runtime_check():
+def test_a_nearby_run_trips_no_runtime_check():
     equinox = pytest.importorskip("equinox")
 
     def loss(x):

@@ -8,11 +8,10 @@ from jax import lax
 from jax.scipy import special, stats
 
 import stablenum as sn
-from tests.stabilize.support import gradient, slow_except
+from tests.stabilize.support import AXIS, flat_norm, gradient, guarded, norm, slow_except, third
 from tests.support import assert_close
 
 POINT, TARGET = np.float32([0.5, -1, 2]), np.float32([1, 0.25, -0.5])
-norm = jnp.linalg.norm
 
 
 def rotated(turn):
@@ -33,6 +32,9 @@ def own_root(x):
 
 own_root.defvjp(lambda x: (jnp.sqrt(x), x), lambda x, ct: (ct / (2 * jnp.sqrt(x)),))
 
+straight_through = jax.custom_jvp(lambda x: jnp.round(x))
+straight_through.defjvps(lambda t, out, x: t)
+
 # function, singular point, and the slope there from its series
 ELEMENTWISE = [
     (lambda x: jnp.cos(jnp.sqrt(x)), 0, -0.5),
@@ -44,12 +46,15 @@ ELEMENTWISE = [
     (lambda x: jnp.arctan(1 / x), 0, -1),
     (lambda x: stats.bernoulli.pmf(1, x), 0, 1),
     (lambda x: special.gammainc(1.0, x), 0, 1),
-    (lambda x: special.poch(x, 1.0), 0, 1),
+    (lambda x: jnp.cbrt(x**3), 0, 1),
+    (lambda x: jnp.arccos(jnp.clip(1 - x, -1, 1)) ** 2, 0, 2),
+    (lambda x: (1 + jnp.sqrt(x)) * jnp.exp(-jnp.sqrt(x)), 0, -0.5),
+    (lambda x: jnp.sqrt(1 - x) ** 2, 1, -1),
     (lambda x: jnp.cos(jnp.sqrt(x + 0j)).real, 0, -0.5),
     (lambda x: 1 / (1 + jnp.exp(-x)), -200, 0),
 ]
 # These have no derivative.
-KINKS = [
+NO_DERIVATIVE = [
     (jnp.sqrt, 0, 0),
     (lambda x: (jnp.sqrt(x) - 1) ** 2, 0, 0),
     (lambda x: jnp.exp(x**0.3), 0, 0),
@@ -60,8 +65,9 @@ KINKS = [
 ]
 
 
-def test_a_limit_is_true_and_a_kink_is_flat():
-    functions, points, slopes = zip(*ELEMENTWISE, *KINKS, strict=True)
+@pytest.mark.slow
+def test_a_limit_is_true_and_a_point_with_no_derivative_is_flat():
+    functions, points, slopes = zip(*ELEMENTWISE, *NO_DERIVATIVE, strict=True)
 
     def total(xs):
         return sum(f(x) for f, x in zip(functions, xs, strict=True))
@@ -85,8 +91,8 @@ def network(first, x):
 
 # function, point, twin, order
 CASES = {
-    "a kink in the hessian": (lambda x: norm(x) ** 2 + norm(x), np.zeros(2), lambda x: x @ x, 2),
-    "a kink in the same element": (
+    "a norm beside its square": (lambda x: norm(x) ** 2 + norm(x), np.zeros(2), lambda x: x @ x, 2),
+    "a root beside a limit": (
         lambda t: rotated(t) + jnp.exp(jnp.sqrt(t[0])),
         np.zeros(3),
         rotated_series,
@@ -121,6 +127,50 @@ CASES = {
         lambda x: 1 - x @ x / 2,
         2,
     ),
+    "far from 0": (
+        lambda v: third(v - 1e6) @ AXIS + norm(v - 1e6),
+        np.full(3, 1e6),
+        lambda v: v @ AXIS / 3,
+        1,
+    ),
+    "a cosine past 1": (
+        lambda x: jnp.arccos(jnp.minimum(jnp.cos(x) * 1.0000001, 1)) ** 2,
+        0.0,
+        jnp.square,
+        2,
+    ),
+    "two rates in a hessian": (lambda v: norm(v) * norm(3 * v), np.zeros(2), lambda v: 3 * v @ v, 2),
+    "a numerator that cancels": (
+        lambda v: (1 - jnp.cos(norm(v))) / guarded(norm(v) ** 2) * v @ AXIS,
+        np.zeros(3),
+        lambda v: v @ AXIS / 2,
+        1,
+    ),
+    "operands that have a tangent and keep their value": (
+        lambda v: third(v - lax.stop_gradient(v)) @ AXIS + third(straight_through(v))[0],
+        np.full(3, 0.25),
+        lambda v: (v @ AXIS + v[0]) / 3,
+        1,
+    ),
+    "a saturated loss": (
+        lambda v: jnp.tanh(third(v) @ AXIS + 1e9 * v @ v),
+        np.zeros(3),
+        lambda v: v @ AXIS / 3,
+        1,
+    ),
+    "a branch on one side only": (lambda x: x**1.5 / jnp.where(x > 0, jnp.sqrt(x), 1), 0.0, lambda x: x, 1),
+    "an epsilon that is part of the function": (
+        lambda x: jnp.cos(jnp.sqrt(x)) + x * jnp.log(x + 1e-10),
+        0.0,
+        lambda x: x * (np.log(1e-10) - 0.5),
+        1,
+    ),
+    "cond": (
+        lambda v: lax.cond(norm(v) > 0, lambda: jnp.sin(norm(v)) * v @ AXIS / norm(v), lambda: 0 * norm(v)),
+        np.zeros(3),
+        lambda v: v @ AXIS,
+        1,
+    ),
     "custom_vjp": (lambda x: jnp.cos(own_root(x)), 0.0, lambda x: -x / 2, 1),
     "scan": (
         lambda t: lax.scan(
@@ -135,7 +185,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", slow_except(CASES, "a kink in the same element", "a masked diagonal"))
+@pytest.mark.parametrize("name", slow_except(CASES, "far from 0", "a masked diagonal"))
 def test_it_has_the_derivative_of_the_twin(name):
     f, point, twin, order = CASES[name]
     derivative, point = jax.grad if order == 1 else jax.hessian, np.float32(point)
@@ -152,6 +202,7 @@ def test_a_limit_that_rounding_drowns_is_not_replaced_by_zero():
     assert np.isnan(got) or got == pytest.approx(-1 / 12, rel=1e-2)
 
 
+@pytest.mark.slow
 def test_any_length_scale():
     def matern(x, length):
         r = 3**0.5 * norm(x) / length
@@ -171,7 +222,7 @@ def test_every_dtype(dtype):
 
 
 @pytest.mark.slow
-def test_a_loop_that_a_nudge_would_never_let_end():
+def test_a_loop_that_a_step_would_never_let_end():
     def f(x):
         root = jnp.sqrt(x)
         count = lax.while_loop(lambda c: (c < 1) | (root > 0), lambda c: c + 1, 0)
@@ -180,6 +231,7 @@ def test_a_loop_that_a_nudge_would_never_let_end():
     assert_close(gradient(f, 0.0), -0.5, 1e-3)
 
 
+@pytest.mark.slow
 def test_a_loss_that_holds_a_derivative_is_wrapped_outside():
     def loss(p, square):
         return jnp.sum((jax.grad(lambda x: jnp.exp(-p[0] * square(x)))(p[1:]) - 1) ** 2)
@@ -197,3 +249,63 @@ def test_an_inner_function_that_is_not_finite_keeps_its_bad_derivative():
     step = jax.jit(jax.value_and_grad(sn.stabilize(loss)))
     assert not np.isfinite(step(2.0, 0.0)).any()
     assert_close(step(2.0, 1.0), (2.0, 1.0))
+
+
+@pytest.mark.slow
+def test_a_derivative_in_the_data_is_repaired_too():
+    """At the centre, the Laplacian of cos(k r) in three dimensions is -3 k**2."""
+
+    def residual(k, x):
+        return jnp.trace(jax.hessian(lambda x: jnp.cos(k * (x @ x) ** 0.5))(x)) + jax.grad(
+            lambda t: jnp.cos(k * jnp.sqrt(t))
+        )(0.0)
+
+    assert_close(jax.jit(jax.value_and_grad(sn.stabilize(residual)))(2.0, jnp.zeros(3)), (-14.0, -14.0), 1e-3)
+
+
+@pytest.mark.slow
+def test_what_rounding_hides_stays_nan():
+    """It is smooth within four floats of the point, and from further away looks like a direction."""
+
+    def f(x):
+        v = x * x - 1e6
+        return jnp.tanh(norm(v)) * v @ AXIS / guarded(norm(v))
+
+    assert np.isnan(gradient(f, jnp.full(3, 1e3))).all()
+
+
+@pytest.mark.slow
+def test_a_jump_gets_no_limit_and_spoils_no_other():
+    def f(p):
+        return jnp.sin(norm(p[:2])) / guarded(norm(p[:2])) * (1 + p[0])
+
+    def beside(p):
+        return p[0] / guarded(norm(p[:2])) + jnp.cbrt(p[2] ** 3)
+
+    assert np.isnan(gradient(f, jnp.zeros(2))[0])
+    assert_close(gradient(beside, jnp.zeros(3)), np.array([1, 0, 1]), 1e-3)
+
+
+@pytest.mark.slow
+def test_a_limit_a_norm_at_zero_and_padding_meet_in_a_network():
+    draw = np.random.default_rng(0)
+    x, first, last = (draw.standard_normal(shape, "float32") for shape in ((32, 20), (20, 24), (24, 4)))
+    x[-3:] = 0
+    params = {
+        "first": first / 4,
+        "bias": np.zeros(24, "float32"),
+        "turn": np.zeros((24, 3), "float32"),
+        "last": last,
+    }
+
+    def loss(p, turn=rotated, size=norm):
+        hidden = jax.nn.relu(x @ p["first"] + p["bias"])
+        fit = (jax.vmap(turn)(hidden @ p["turn"]) - x[:, 0]) ** 2
+        return fit.mean() + size(hidden @ p["last"], axis=-1).mean() + size(p["turn"], axis=0).sum()
+
+    assert_close(
+        gradient(loss, params),
+        jax.jit(lambda p: jax.grad(loss)(p, rotated_series, flat_norm))(params),
+        2e-3,
+        1e-3,
+    )

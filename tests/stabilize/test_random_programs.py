@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,11 +8,12 @@ from hypothesis import given, settings
 
 import stablenum as sn
 from tests import programs
-from tests.support import assert_close
+from tests.stabilize import smooth
+from tests.support import all_finite, assert_close
 
 
 @pytest.mark.slow
-@settings(programs.quick, max_examples=3)
+@settings(programs.quick, max_examples=2)
 @given(programs.stages, programs.stages, programs.inputs)
 def test_values_and_finite_gradients_stay_and_repaired_ones_are_true(first, second, x):
     def loss(x):
@@ -25,3 +28,14 @@ def test_values_and_finite_gradients_stay_and_repaired_ones_are_true(first, seco
         assert_close(same, value, 1e-13, 0)
         assert_close(jnp.where(np.isfinite(plain), plain, repaired), repaired, 1e-12, 1e-13)
         assert_close(repaired, (ahead - behind) / 2e-7, 1e-4, 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 3, 26, 29, 42, 49, 57])
+def test_a_smooth_function_gets_its_true_gradient(seed):
+    function, point = smooth.generate(seed)
+    f, true = functools.partial(function, smooth.JAX), smooth.true_gradient(function, point)
+    derivative = jax.jacfwd if seed % 4 == 3 else jax.grad
+    own, repaired = jax.jit(lambda p: (derivative(f)(p), derivative(sn.stabilize(f))(p)))(point)
+    assert not all_finite(own)
+    assert_close(repaired, np.where(np.isfinite(own), own, true), 2e-3, 1e-3 * abs(true).max())

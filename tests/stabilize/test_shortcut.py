@@ -92,3 +92,19 @@ def test_a_network_without_a_singular_operand_compiles_no_search():
         return "while" in str(jax.make_jaxpr(jax.grad(sn.stabilize(lambda x: network(x, epsilon))))(W[0]))
 
     assert (loops(1e-6), loops(0.0)) == (False, True)
+
+
+def test_a_singular_point_that_stands_or_is_masked_needs_no_search():
+    """The diagonal never moves. The two padded points do, but a mask discards their distance."""
+    calls, is_real = [], np.array([True, True, False, False])
+
+    def energy(x):
+        one = jax.pure_callback(
+            lambda x: calls.append(1) or np.float32(1),
+            jax.ShapeDtypeStruct((), "float32"),
+            lax.stop_gradient(x),
+        )
+        return (jnp.linalg.norm(x[:, None] - x, axis=-1) * (is_real[:, None] & is_real)).sum() * one
+
+    assert gradient(energy, jnp.array([[1.0], [3.0], [0.0], [0.0]])).ravel().tolist() == [-2, 2, 0, 0]
+    assert len(calls) <= 3

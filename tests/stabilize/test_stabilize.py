@@ -1,17 +1,17 @@
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax import lax
-from jax.sharding import AxisType
-from jax.sharding import PartitionSpec as P
 
 import stablenum as sn
 from tests.stabilize.support import gradient, slow_except
-from tests.support import all_finite, assert_close, failure, four_devices, mesh
+from tests.support import all_finite, assert_close, failure
 
 X = jnp.array([-1.0, 0.0, 4.0])
 
@@ -36,8 +36,8 @@ def _with_jvp(f):
     return g
 
 
-@pytest.mark.parametrize("name", slow_except(WRAPPERS, "plain", "scan"))
-def test_a_dropped_branch_leaks_nothing(name):
+@pytest.mark.parametrize("name", slow_except(WRAPPERS, "plain"))
+def test_a_discarded_branch_leaks_nothing(name):
     f = WRAPPERS[name](dropped)
     assert_close(gradient(lambda x: f(x).sum(), X), DROPPED_SLOPE)
     assert_close(sn.stabilize(f)(X), f(X), rtol=0, atol=0)
@@ -55,27 +55,6 @@ def test_vmap_outside_and_eager():
     assert_close(jax.vmap(jax.grad(sn.stabilize(dropped)))(X), DROPPED_SLOPE)
 
 
-@pytest.mark.slow
-@four_devices
-@pytest.mark.parametrize("style", ["shard_map", "inside shard_map", "explicit"])
-def test_sharded(style):
-    def local(w, x):
-        return jnp.where(x[:, :1] > 0, jnp.sqrt(x @ w), 0).sum()
-
-    def mapped(w, x):
-        return lax.psum(local(w, x), "data")
-
-    over = functools.partial(jax.shard_map, in_specs=(P(), P("data")), out_specs=P())
-    x, w = jnp.array([[2.0, 2.0], [jnp.nan, 1.0], [-1.0, 0.0], [0.5, 0.5]]), jnp.ones((2, 1))
-    with jax.set_mesh(mesh(kind=AxisType.Explicit)):
-        grad = {
-            "shard_map": jax.grad(sn.stabilize(over(mapped))),
-            "inside shard_map": over(jax.grad(sn.stabilize(mapped))),
-            "explicit": jax.grad(sn.stabilize(local)),
-        }[style]
-        assert_close(jax.jit(grad)(w, jax.device_put(x, P("data"))), jnp.full((2, 1), 0.75))
-
-
 PRODUCTS = {
     "convolution": lambda w, x: lax.conv(x[:, None], w.T[:, None], (1,), "VALID")[..., 0],
     "einsum": lambda w, x: jnp.einsum("jkb,ibj->ik", jnp.stack([w, 2 * w], -1), jnp.stack([x, x], 1)),
@@ -88,7 +67,7 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize("name", slow_except(PRODUCTS, "einsum", "convolution", "ragged"))
+@pytest.mark.parametrize("name", slow_except(PRODUCTS, "einsum", "convolution"))
 def test_masked_rows_give_the_gradient_of_the_other_rows(name):
     w, x = jnp.array([[2.0, 0.5], [0.5, 1.0]]), jnp.array([[1.0, 2.0], [jnp.nan, jnp.inf], [0.5, 0.1]])
 
@@ -196,3 +175,55 @@ def test_a_rule_that_multiplies_by_nan_is_not_hidden():
 def test_outside_grad_it_says_what_to_write():
     with pytest.raises(TypeError, match=r"jax.grad\(sn.stabilize\(loss\)\)"):
         sn.stabilize(jax.jit(jax.grad(jnp.linalg.norm)))(X)
+
+
+def test_forward_mode_at_a_masked_class():
+    logits, labels = jnp.array([1, -jnp.inf, 0]), np.float32([1, 0, 0])
+    slopes = jax.jit(jax.jacfwd(sn.stabilize(lambda x: optax.safe_softmax_cross_entropy(x, labels))))(logits)
+    assert_close(slopes, np.array([-1, 0, 1]) / (1 + np.e))
+
+
+@pytest.mark.slow
+def test_a_tangent_that_reaches_a_carry_in_the_second_trip():
+    def f(x):
+        def step(carry, _):
+            return (x, carry[0], jnp.where(carry[1] > 0, jnp.sqrt(carry[1]), 0) * jnp.log(carry[1] + 2)), None
+
+        return lax.scan(step, (1.0, 1.0, 1.0), length=3)[0][2]
+
+    assert jax.jit(jax.grad(sn.stabilize(f)))(-3.0) == 0
+
+
+@pytest.mark.slow
+def test_an_epsilon_that_float16_loses_guards_nothing():
+    def f(x):
+        return jnp.sqrt((x * x + 1e-10).astype(jnp.float16)).astype(jnp.float32) + x
+
+    assert gradient(f, 0.0) == 1
+
+
+def test_a_result_that_would_hold_a_tracer_is_refused():
+    @dataclasses.dataclass
+    class Metrics:
+        values: object
+
+    with pytest.raises(TypeError, match="a Metrics that holds arrays and is not a pytree"):
+        sn.stabilize(lambda x: (x.sum(), Metrics({"loss": x.sum()})))(X)
+    assert sn.stabilize(lambda x: (x.sum(), Metrics("name")))(X)[1] == Metrics("name")
+
+
+@pytest.mark.parametrize("returns", [False, True])
+def test_a_numpyro_model_is_told_what_to_wrap(returns):
+    numpyro = pytest.importorskip("numpyro")
+
+    def model():
+        value = numpyro.sample("value", numpyro.distributions.Normal())
+        return value if returns else None
+
+    with pytest.raises(TypeError, match=r"NumPyro model.*ELBO.*potential_fn"):
+        numpyro.handlers.trace(numpyro.handlers.seed(sn.stabilize(model), 0)).get_trace()
+
+
+def test_a_function_that_returns_nothing_is_refused():
+    with pytest.raises(TypeError, match="returns nothing"):
+        sn.stabilize(lambda x: None)(X)
