@@ -91,7 +91,7 @@ class PairedRerun(PairedControl):
             if i not in slopes or not isinstance(boxes[i], Paired)
         ]
         (out,) = bind_promoted(node, operands)
-        return [products.without(out * np.nan, functools.reduce(operator.or_, is_zero, False))]
+        return [products.without(out * np.nan, functools.reduce(operator.or_, is_zero, jnp.array(False)))]
 
     def _still_flat(self, node: Node, slope: Paired, tangent: Box, is_singular: jax.Array) -> jax.Array:
         """Tells which elements of a slope count as zero nearby too."""

@@ -131,7 +131,7 @@ def _evidence(state: _State, runs: NearbyRuns, mode: Mode) -> Evidence:
         may_differ=(state.level >= TERMS - 1) & (window.moved[0, 0] >= state.probed[0]) & (step < 1),
         # From afar, `tanh(norm(v)) * v / norm(v)` looks like `v / norm(v)`. A true corner shows as soon as
         # rounding allows, and that can be too late as well, as for `v = x**2 - 1e6`.
-        is_far=(state.resolved > 4) | ((step > 1e-7) & (step * runs.largest_argument > 0.05)),
+        is_far=(state.resolved > 5) | ((step > 1e-7) & (step * runs.largest_argument > 0.05)),
         is_large=step > 1,
         is_tiny=step < 1e-11,
         is_reflected=(window.counts.outside.sum() > 0) & mode.reflects,

@@ -12,7 +12,10 @@ import numpy as np
 
 # In mpmath a guard is far smaller than the step of the differences, so that they see the formula without it.
 EXACT = types.SimpleNamespace(
-    **{name: getattr(mpmath, name) for name in "sqrt sin cos tanh sinh cosh exp expm1 log log1p".split()},
+    **{
+        name: getattr(mpmath, name)
+        for name in ["sqrt", "sin", "cos", "tanh", "sinh", "cosh", "exp", "expm1", "log", "log1p"]
+    },
     **{f"arc{name}": getattr(mpmath, f"a{name}") for name in ("cos", "sin", "tan", "tan2", "sinh", "cosh")},
     where=lambda flag, x, y: x if flag else y,
     maximum=max,
