@@ -9,14 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad
 
+from stablenum._jaxpr import source
+from stablenum._jaxpr.effects import stand_in
 from stablenum._jaxpr.evaluate import Evaluator, select_lanes
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._mesh import largest, manual_axes, on_any_shard, vary, varying_axes
 from stablenum._primitives import Kind
 from stablenum._stabilize.analysis import May, Traced
-from stablenum._stabilize.pairs import Box, Counts, Pair, RunSettings, here, near
+from stablenum._stabilize.effects import is_ref
+from stablenum._stabilize.pairs import Box, Counts, Paired, RunSettings, here, near
 from stablenum._stabilize.precision import promoted
 from stablenum._stabilize.rerun import Rerun
 
@@ -40,7 +42,7 @@ class PairedControl(Rerun):
         self.state = self.counts._replace(**added), None
 
     def seal(self, box: Box) -> Box:
-        return Pair(here(box), near(box))
+        return Paired(here(box), near(box))
 
     def equation(self, node: Node, boxes: list[Box]) -> list[Box]:
         # All that comes out of a loop is a pair, and much of that is a constant.
@@ -50,11 +52,10 @@ class PairedControl(Rerun):
     def run(self, body: Body, boxes: Sequence[Box]) -> list[Box]:
         if body.parent and body.parent.op.kind is Kind.CONTROL:
             # An operation may change a pair in place, and no tracer of the body may get out that way.
-            boxes = [dataclasses.replace(x) if isinstance(x, Pair) else x for x in boxes]
+            boxes = [dataclasses.replace(x) if isinstance(x, Paired) else x for x in boxes]
         counts, settings = self.state
         if settings is not None:
-            # The state is typed as differing between shards, and a step must not make an operand so.
-            self._settings, self.state = jax.tree.map(_same_on_all_shards, settings), (counts, None)
+            self._settings, self.state = jax.tree.map(_entered, self._settings, settings), (counts, None)
         return super().run(body, boxes)
 
     def shard_map(self, node: Node, boxes: list[Box]) -> list[Box]:
@@ -71,18 +72,24 @@ class PairedControl(Rerun):
     def cond(self, node: Node, boxes: list[Box]) -> list[Box]:
         """Takes the point's branch, and then the nearby one if that is another. A loop compiles them once."""
         index, *operands = boxes
-        if not isinstance(index, Pair):
+        if not isinstance(index, Paired):
             return super().cond(node, boxes)
 
         def take(carry: Any) -> Any:
             turn, before, self.state = carry
-            outs = Evaluator.cond(self, node, [jnp.where(turn == 0, index.here, index.near), *operands])
+            # A backward branch that the point has not taken has only zeros for its residuals there.
+            given = (
+                [_turned(turn, x) for x in operands]
+                if "transpose" in source.transformations(node)
+                else operands
+            )
+            outs = Evaluator.cond(self, node, [here(_turned(turn, index)), *given])
             kept = [lax.select(turn == 0, x.here, old.here) for x, old in zip(outs, before, strict=True)]
-            return turn + 1, list(map(Pair, kept, map(near, outs))), self.state
+            return turn + 1, list(map(Paired, kept, map(near, outs))), self.state
 
         switches = index.here != index.near
         self._count(needed=switches)
-        blank = [self.seal(promoted(ad.zeros_like_aval(var.aval))) for var in node.eqn.outvars]
+        blank = [self.seal(promoted(x)) for x in stand_in(node, None, [])]
         start = vary(jnp.int32(0), varying_axes(switches)), blank, vary(self.state)
         _, outs, self.state = lax.while_loop(lambda carry: carry[0] <= switches, take, start)
         return outs
@@ -91,12 +98,12 @@ class PairedControl(Rerun):
         """Runs a `while_loop` until both runs have ended, since a solver may need more trips nearby."""
         (test, body), consts = node.bodies, boxes[: node.carry.start]
 
-        def going(carry: Any) -> Pair:
+        def going(carry: Any) -> Paired:
             values, state, trips, trips_here = carry
             outer, self._settings = self._settings, self._settings._replace(reach=jnp.float32(0))
             (flags,), _ = self._iterate(test, node.operands_of(test, [*consts, *values]), state, trips)
             self._settings = outer
-            return Pair(flags.here, flags.near & (trips < 4 * trips_here + _SPARE_TRIPS))
+            return Paired(flags.here, flags.near & (trips < 4 * trips_here + _SPARE_TRIPS))
 
         def either(carry: Any) -> jax.Array:
             flags = going(carry)
@@ -113,5 +120,16 @@ class PairedControl(Rerun):
         return values
 
 
-def _same_on_all_shards(x: jax.Array) -> jax.Array:
+def _turned(turn: jax.Array, x: Box) -> Box:
+    return (
+        Paired(lax.select(turn == 0, x.here, x.near), x.near)
+        if isinstance(x, Paired) and not is_ref(x.here)
+        else x
+    )
+
+
+def _entered(outside: jax.Array | bool, x: jax.Array) -> jax.Array | bool:
+    """The state is typed as differing between shards, and a setting must not make an operand so."""
+    if isinstance(outside, bool):
+        return outside
     return on_any_shard(x) if x.dtype == bool else largest(x, manual_axes())

@@ -16,7 +16,7 @@ from stablenum._stabilize import effects, products, scopes
 from stablenum._stabilize.analysis import May, Traced
 from stablenum._stabilize.pairs import Box
 from stablenum._stabilize.precision import bind_promoted, is_half, promoted, rounded
-from stablenum._stabilize.program import Outcome
+from stablenum._stabilize.program import Evaluation
 from stablenum._stabilize.rules import Arrays, floats
 
 
@@ -27,7 +27,7 @@ class Rerun(Evaluator):
         super().__init__(state)
         self._traced = traced
 
-    def outcome(self, args: Sequence[Box]) -> Outcome:
+    def outcome(self, args: Sequence[Box]) -> Evaluation:
         return self._traced.structure.unflatten(self.run(self._traced.body, args))
 
     def lift(self, value: Any) -> jax.Array:
@@ -57,6 +57,8 @@ class Rerun(Evaluator):
             # Loss scaling must see a cotangent that has overflowed, even beside a zero slope.
             factors = [0] if node.name == "div" else [0, 1]
             absorbing = [i for i in factors if tangents[i] or not self._traced.is_gradient]
+            constant = [i for i in slopes if i not in flat and self._traced.may_be_singular(node, i)]
+            flat = flat | {i: products.singular(node, i, operands[i]) for i in constant}
             return [products.multiply(node, operands, slopes, absorbing, flat)]
         if node.name in ("add", "sub", "select_n") and any(tangents) and _is_in_forward_rule(node):
             # A rule is linear, so a term with no tangent is a slope times a zero that JAX has filled in.
