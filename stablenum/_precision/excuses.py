@@ -28,7 +28,7 @@ _FEW_ELEMENTS = 64  # So few can all be small by chance, as the gradient of an o
 class Excuse(enum.StrEnum):
     ZERO = "zero but for rounding"
     MINOR = "a small part of a tree that is sound as a whole"
-    MOMENT = "an optimizer's moment has twice the tolerance, since a square doubles the gradient's error"
+    MOMENT = "a second moment has twice the tolerance, since a square doubles the gradient's error"
     OPTIMIZER = "the optimizer scales up noise where the gradient is near zero"
     SENSITIVE = "rounding the weights alone moves it nearly as much"
     COMPENSATED = "another output carries what rounding has lost"
@@ -75,6 +75,8 @@ class Excuses:
         beside = ratio(distance, whole) * math.sqrt(sum(leaf.true.size for leaf in tree) / value.size)
         is_small = beside <= self._tolerance
         moments = self._moments[output.parameter] if output.role is Role.PARAMETER else []
+        if (is_lost := self._is_lost(output, value)) and self._is_compensated(output, values):
+            return Excuse.COMPENSATED
         if (is_small and error > 1e5) or any(found.get(moment) is Excuse.ZERO for moment in moments):
             return Excuse.ZERO
         if (
@@ -83,12 +85,11 @@ class Excuses:
             and self._only_decays(output, distance)
         ):
             return Excuse.ZERO
-        if self._is_lost(output, value):
-            if self._is_compensated(output, values):
-                return Excuse.COMPENSATED
+        if is_lost:
             return Excuse.ZERO if self._is_zero(output, distance) else None
 
-        most = self._tolerance * (2 if output.role is Role.OPTIMIZER else 1)
+        is_square = output.role is Role.OPTIMIZER and output.from_gradient and output.true.real.min() >= 0
+        most = self._tolerance * (2 if is_square else 1)
         if error <= most:
             return Excuse.MOMENT
         is_noise = not self._is_biased(output, value, error)

@@ -8,9 +8,8 @@ import itertools
 import math
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
 from stablenum._jaxpr import dataflow
@@ -102,31 +101,29 @@ def describe(
         output.from_gradient = j in roles.from_gradient
         if output.from_gradient:
             _find_parameter(output, step.input_paths, by_name.get(output.path.rpartition("/")[2], []))
-        if output.from_gradient and j in roles.updates:
-            output.updates = roles.updates[j]
-        else:
-            # `x + small` is no update of x unless x looks like state. It may be a residual layer, or a series.
-            fitting = (
-                i for i in sums[j] if inputs[i].shape == true[j].shape and inputs[i].dtype == output.dtype
-            )
-            changes = {
-                i: norm(true[j] - np.asarray(inputs[i])) for i in fitting if _is_state(step, roles, i, j)
-            }
-            near = [i for i in changes if changes[i] < norm(true[j])]
-            output.updates = min(near, key=changes.__getitem__, default=None)
-        if output.updates is not None:
-            output.role, output.before = roles.of[output.updates], np.asarray(inputs[output.updates])
+        alike = (i for i in sums[j] if inputs[i].shape == true[j].shape and inputs[i].dtype == output.dtype)
+        guess = roles.updates.get(j) if output.from_gradient else None
+        _find_input(output, [i for i in alike if _is_state(step, roles, i, j)], guess, inputs)
+        output.role = None if output.updates is None else roles.of[output.updates]
     return outputs
 
 
+def _find_input(output: Output, terms: Iterable[int], guess: int | None, inputs: Sequence[Value]) -> None:
+    """Takes the nearest of the inputs that it adds to. The flow alone can mistake a weight for its momentum."""
+    changes = {i: norm(output.true - np.asarray(inputs[i])) for i in {*terms, guess} if i is not None}
+    to_beat = output.magnitude if guess is None else changes[guess] / 10
+    output.updates = min((i for i in changes if changes[i] < to_beat), key=changes.__getitem__, default=guess)
+    output.before = 0.0 if output.updates is None else np.asarray(inputs[output.updates])
+
+
 def _is_state(step: TracedStep, roles: Roles, i: int, j: int) -> bool:
+    """`x + small` is no update of x unless x looks like state. It may be a residual layer, or a series."""
     path, paths = step.input_paths[i], step.results.paths
     if _STATE_NAMES.search(path) or path == paths[j] or roles.of[i] in (Role.STATE, Role.OPTIMIZER):
         return True
     tail = path.partition("/")[2]
-    return len(paths) > 1 and (
-        i == j or roles.updates.get(j) == i or (bool(tail) and paths[j].endswith(f"/{tail}"))
-    )
+    shares_name = bool(tail) and paths[j].endswith(f"/{tail}")
+    return len(paths) > 1 and (i == j or shares_name or i in roles.updates.values())
 
 
 def _find_parameter(output: Output, paths: Sequence[str], candidates: Sequence[int]) -> None:
@@ -156,7 +153,4 @@ class _Sums(dataflow.Forward[frozenset[int]]):
         sizes = [math.prod(getattr(atom.aval, "shape", ())) for atom in node.eqn.invars]
         is_scaling = node.name in ("mul", "div") and (min(sizes) < max(sizes) or max(sizes) == 1)
         passes = is_scaling or node.op.copies or node.name in ("add", "add_any", "sub", "scatter-add", "rem")
-        passes &= (
-            all(jnp.issubdtype(var.aval.dtype, jnp.inexact) for var in node.eqn.outvars) if passes else False
-        )
         return [self.join(facts) if passes else frozenset()] * len(node.eqn.outvars)
