@@ -51,8 +51,7 @@ class Comparison:
         wide, by_layer = self._wide, {}
         values = {output: real[output.position] for output in self._outputs}
         self._notes += notes.about_values(values)
-        cuts_products = any(operations.product_bits(node, wide.platform) for node in wide.rounding)
-        imitates = cuts_products and wide.platform != jax.default_backend()
+        imitates = wide.platform != jax.default_backend() and any(map(wide.is_below_single, wide.rounding))
         if imitates or self._layers:
             program = WideProgram(wide, wide.rounding, self._recorded, growth.SAMPLE)
             run = program(self._inputs, dict.fromkeys(wide.rounding, OWN), most_trips=self._most_trips)
@@ -60,7 +59,8 @@ class Comparison:
         if imitates:
             values = {output: run.outputs[output.position] for output in values}
             self._notes.append(
-                f"A {wide.platform.upper()}'s products were imitated by rounding their operands."
+                f"This was not run on a {wide.platform.upper()}. Each operation rounded as it is written, "
+                "and the float32 operands of products as they do there."
             )
         errors = {output: output.error(value) for output, value in values.items()}
         verdicts = self._excuses.sort(values)

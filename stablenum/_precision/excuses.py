@@ -49,11 +49,16 @@ class Excuses:
                 self._moments[output.parameter].append(output)
         self._trees = {output: tree for tree in trees.values() for output in tree}
 
+    def _moments_of(self, output: Output) -> list[Output]:
+        """Returns the optimizer's state for a parameter, or if paths do not tell, all of the same shape."""
+        if output.role is not Role.PARAMETER:
+            return []
+        named = [] if output.parameter is None else self._moments[output.parameter]
+        return named or [moment for moment in self._moments[None] if moment.true.shape == output.true.shape]
+
     def witnesses(self, outputs: Sequence[Output]) -> set[Output]:
         """Returns the outputs whose values `sort` needs to check these: their trees, and their moments'."""
-        moments = [
-            moment for o in outputs if o.role is Role.PARAMETER for moment in self._moments[o.parameter]
-        ]
+        moments = [moment for output in outputs for moment in self._moments_of(output)]
         return {leaf for output in (*outputs, *moments) for leaf in self._trees[output]}
 
     def sort(self, values: Values) -> Verdicts:
@@ -74,7 +79,7 @@ class Excuses:
         # The error of a typical element, beside the size of a typical element of the whole tree.
         beside = ratio(distance, whole) * math.sqrt(sum(leaf.true.size for leaf in tree) / value.size)
         is_small = beside <= self._tolerance
-        moments = self._moments[output.parameter] if output.role is Role.PARAMETER else []
+        moments = self._moments_of(output)
         if (is_lost := self._is_lost(output, value)) and self._is_compensated(output, values):
             return Excuse.COMPENSATED
         if (is_small and error > 1e5) or any(found.get(moment) is Excuse.ZERO for moment in moments):

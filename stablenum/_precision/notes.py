@@ -44,7 +44,7 @@ def about_values(values: Mapping[Output, np.ndarray]) -> Iterator[str]:
 
 
 def about_step(wide: WideStep) -> Iterator[str]:
-    if places := _places(wide.not_widened):
+    if places := _places([node for node in wide.not_widened if operations.floats(node.eqn.outvars)]):
         yield f"These have no float64 form, so their own rounding is not seen: {places}."
     if places := _places(list(filter(_multiplies_by_one, wide.rounding))):
         yield (

@@ -99,12 +99,12 @@ def describe(
     for output in filter(lambda output: output.is_float, outputs):
         j = output.position
         output.from_gradient = j in roles.from_gradient
-        if output.from_gradient:
-            _find_parameter(output, step.input_paths, by_name.get(output.path.rpartition("/")[2], []))
         alike = (i for i in sums[j] if inputs[i].shape == true[j].shape and inputs[i].dtype == output.dtype)
         guess = roles.updates.get(j) if output.from_gradient else None
         _find_input(output, [i for i in alike if _is_state(step, roles, i, j)], guess, inputs)
         output.role = None if output.updates is None else roles.of[output.updates]
+        if output.from_gradient:
+            _find_parameter(output, step.input_paths, by_name.get(output.path.rpartition("/")[2], []))
     return outputs
 
 
@@ -133,9 +133,14 @@ def _find_parameter(output: Output, paths: Sequence[str], candidates: Sequence[i
         i: sum(itertools.takewhile(bool, map(operator.eq, own, paths[i].split("/")[::-1])))
         for i in candidates
     }
-    if shared:
-        output.parameter = max(shared, key=shared.__getitem__)
-        output.tree = "/".join(own[shared[output.parameter] :][::-1])
+    best = max(shared, key=shared.__getitem__, default=None)
+    ending = own[: 1 if best is None else shared[best]]
+    is_numbered = all(map(str.isdigit, ending))
+    # Keras keeps all moments in one list, whose numbers are not those of the parameters.
+    if best is not None and not (is_numbered and output.role is Role.OPTIMIZER):
+        output.parameter = best
+    if output.parameter is not None or (is_numbered and len(own) > 2):
+        output.tree = "/".join(own[len(ending) :][::-1])
 
 
 class _Sums(dataflow.Forward[frozenset[int]]):

@@ -155,7 +155,7 @@ class LineSearch:
         while failing and len(widths) < min(_MOST_LINES, len(self._lines)):
             left = [line for line in self._lines if line not in widths]
             line = worst_of(left, functools.partial(self._error_of_lines, failing), now.worst(failing))
-            widths[line] = SINGLE if any(map(self._is_below_single, self._lines[line])) else DOUBLE
+            widths[line] = SINGLE if any(map(self._wide.is_below_single, self._lines[line])) else DOUBLE
             now = self._widened(widths)
             failing = [output for output in outputs if output in now.failing]
             if failing and widths[line] == SINGLE:
@@ -195,9 +195,6 @@ class LineSearch:
             and without.errors[output]
             > now.errors[output] * (1 if output in without.failing - now.failing else 2)
         ]
-
-    def _is_below_single(self, node: Node) -> bool:
-        return operations.width(node) < SINGLE or bool(operations.product_bits(node, self._wide.platform))
 
     def _error_of_nodes(self, outputs: Sequence[Output], nodes: Sequence[Node]) -> float:
         return self._error(outputs, dict.fromkeys(nodes, OWN))

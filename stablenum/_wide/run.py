@@ -109,6 +109,10 @@ class WideStep:
     def choices(self) -> list[Node]:
         return list(filter(operations.is_choice, self._own))
 
+    def is_below_single(self, node: Node) -> bool:
+        """Tells whether the node would round less in true float32."""
+        return operations.width(node) < SINGLE or bool(operations.product_bits(node, self.platform))
+
     def _choose_device(self) -> Any:
         """The host has float64, which a TPU lacks, and the most memory. But it runs no accelerator's kernel,
         and the "rbg" generator draws other bits there.
