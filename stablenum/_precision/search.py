@@ -15,7 +15,7 @@ from stablenum._jaxpr.nodes import Node, Value
 from stablenum._precision.excuses import Excuses, Values
 from stablenum._precision.outputs import Output
 from stablenum._precision.result import percent
-from stablenum._wide import WideProgram, WideStep, operations
+from stablenum._wide import WideProgram, WideStep
 from stablenum._wide.operations import DOUBLE, OWN, SINGLE
 from stablenum._wide.run import Line, Records, line_of
 

@@ -6,25 +6,36 @@ scale.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from stablenum import _compat
 from stablenum._jaxpr import phases, source
-from stablenum._jaxpr.nodes import Body, Node
+from stablenum._jaxpr.dataflow import Forward
+from stablenum._jaxpr.nodes import Aval, Body, Node, Value
 from stablenum._jaxpr.sites import holds_floats
 from stablenum._primitives import Kind
-from stablenum._ranges.flow import Flow
 
 _COTANGENT, _ONE = "a cotangent", "the number 1, with which `jax.grad` begins"
 
 
-class _Cotangents(Flow[str]):
-    def constant(self, value: Any, aval: Any) -> str | None:
+class _Cotangents(Forward[str | None]):
+    def __init__(self) -> None:
+        self.scaled: set[Node] = set()
+
+    def join(self, facts: Sequence[str | None]) -> str | None:
+        return next(filter(None, facts), None)
+
+    def constant(self, value: Value, aval: Aval) -> str | None:
         return _ONE if holds_floats(aval) and not aval.ndim and np.asarray(value) == 1 else None
 
-    def primitive(self, node: Node, given: list[str | None]) -> str | None:
+    def primitive(self, node: Node, facts: list[str | None]) -> list[str | None]:
+        if fact := self._result(node, facts):
+            self.scaled.add(node)
+        return [fact] * len(node.eqn.outvars)
+
+    def _result(self, node: Node, given: list[str | None]) -> str | None:
         if not phases.is_in_last_transposition(node):
             return None
         if not any(holds_floats(var.aval) for var in node.eqn.outvars):
@@ -43,4 +54,4 @@ def _is_in_backward_rule(node: Node) -> bool:
 def scaled_by_loss(body: Body) -> set[Node]:
     flow = _Cotangents()
     flow.run(body, [None] * len(body.invars))
-    return {node for node, fact in flow.results.items() if fact}
+    return flow.scaled

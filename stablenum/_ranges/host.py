@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stablenum import _compat
 from stablenum._jaxpr.evaluate import Evaluator
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._ranges import compiled, tally
@@ -119,7 +118,7 @@ class MeasuredRun(Evaluator):
         self._trips[node] += length
         if not length or self._trips[node] > MOST_TRIPS:
             return self._compiled(node, boxes)
-        fixed, carried = _compat.scan_arity(node.eqn)
+        fixed, carried = node.carry.start, node.carried
         consts, carry, xs = boxes[:fixed], boxes[fixed : fixed + carried], boxes[fixed + carried :]
         ys: list[Any] = [None] * length
         for index in reversed(range(length)) if node.eqn.params["reverse"] else range(length):
@@ -130,7 +129,7 @@ class MeasuredRun(Evaluator):
 
     def loop(self, node: Node, boxes: list[Any]) -> list[Any]:
         test, body = node.bodies
-        fixed, done = len(boxes) - len(node.eqn.outvars), 0
+        fixed, done = node.carry.start, 0
         # Shards and lanes may each end alone.
         in_step = not (self._meter.region or test.outvars[0].aval.ndim)
         while in_step and self._trips[node] < MOST_TRIPS:

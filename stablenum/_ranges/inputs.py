@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from stablenum._jaxpr.dataflow import Forward
 from stablenum._jaxpr.nodes import Aval, Body, Node, Value
 from stablenum._jaxpr.sites import holds_floats
 from stablenum._ranges import notes, tally
-from stablenum._ranges.flow import Flow
 from stablenum._ranges.masks import Mask, mask_of
 from stablenum._ranges.meter import Meter
 from stablenum._ranges.rows import Range
@@ -31,11 +31,10 @@ class Input:
     readers: list[Node] = dataclasses.field(default_factory=list)
 
 
-class _Readers(Flow[Input]):
+class _Readers(Forward[Input | None]):
     """Measures each input once, and follows it into calls and loops as far as the operations that read it."""
 
     def __init__(self, meter: Meter) -> None:
-        super().__init__()
         self._meter = meter
         self.inputs: dict[str | int, Input] = {}
 
@@ -58,9 +57,13 @@ class _Readers(Flow[Input]):
     def constant(self, value: Value, aval: Aval) -> Input | None:
         return self.measure("", value, aval) if getattr(aval, "ndim", 0) else None
 
-    def primitive(self, node: Node, given: list[Input | None]) -> None:
-        for each in filter(None, given):
+    def join(self, facts: Sequence[Input | None]) -> Input | None:
+        return next(filter(None, facts), None)
+
+    def primitive(self, node: Node, facts: list[Input | None]) -> list[Input | None]:
+        for each in filter(None, facts):
             each.readers.append(node)
+        return [None] * len(node.eqn.outvars)
 
 
 def _has_no_positive(_: None, x: jax.Array) -> jax.Array:

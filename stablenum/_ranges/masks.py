@@ -5,16 +5,16 @@ Left in, they would make every attention layer look too wide for any dtype.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from stablenum._jaxpr.nodes import Node
+from stablenum._jaxpr.dataflow import Forward
+from stablenum._jaxpr.nodes import Aval, Node, Value
 from stablenum._jaxpr.sites import holds_floats
 from stablenum._primitives import Kind
-from stablenum._ranges.flow import Flow
 
 LEAST_MASK = 2.0**29  # Just under 1e9, which bfloat16 rounds down.
 
@@ -47,21 +47,34 @@ def mask_of(value: float, dtype: np.dtype, is_placed: bool) -> Mask | None:
     return Mask(value, is_limit, is_placed) if is_huge or is_limit else None
 
 
-class Masks(Flow[Mask]):
-    """`of_arrays` has the mask that each array among the inputs is, by its id."""
+class Masks(Forward[Mask | None]):
+    """`of_arrays` has the mask that each array among the inputs is, by its id.
+
+    Attributes:
+      operands: for each primitive, the mask that each of its operands may hold.
+      results: the same for its results.
+    """
 
     def __init__(self, of_arrays: Mapping[int, Mask | None]) -> None:
-        super().__init__()
         self._of_arrays = of_arrays
+        self.operands: dict[Node, list[Mask | None]] = {}
+        self.results: dict[Node, Mask | None] = {}
 
-    def constant(self, value: Any, aval: Any) -> Mask | None:
+    def join(self, facts: Sequence[Mask | None]) -> Mask | None:
+        return next(filter(None, facts), None)
+
+    def constant(self, value: Value, aval: Aval) -> Mask | None:
         if not holds_floats(aval) or not jnp.issubdtype(aval.dtype, jnp.floating):
             return None
         if aval.ndim:
             return self._of_arrays.get(id(value))
         return mask_of(float(value), aval.dtype, is_placed=False)
 
-    def primitive(self, node: Node, given: list[Mask | None]) -> Mask | None:
+    def primitive(self, node: Node, facts: list[Mask | None]) -> list[Mask | None]:
+        self.operands[node], self.results[node] = facts, self._passed_on(node, facts)
+        return [self.results[node]] * len(node.eqn.outvars)
+
+    def _passed_on(self, node: Node, given: list[Mask | None]) -> Mask | None:
         masks, op = [mask for mask in given if mask], node.op
         # Sums, casts and scalings pass a mask on. An exponential or a product of matrices ends it.
         passes = op.copies or (op.keeps_zero and op.kind is Kind.ELEMENTWISE)

@@ -117,9 +117,9 @@ class Ranges:
         }
 
     def __str__(self) -> str:
-        return summary.text(self.rows, self.inputs, self.notes)
+        return summary.page(self.rows, self.inputs, self.notes).text()
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return summary.html(self.rows, self.inputs, self.notes)
+        return summary.page(self.rows, self.inputs, self.notes).html()

@@ -1,9 +1,7 @@
-"""The rows by layer, as text and as HTML."""
+"""The rows by layer, as a page."""
 
 from __future__ import annotations
 
-import dataclasses
-import textwrap
 from collections.abc import Callable, Iterator, Sequence
 
 import jax.numpy as jnp
@@ -12,21 +10,11 @@ from stablenum._primitives import Kind, op_of
 from stablenum._ranges.limits import Limits, limits_of
 from stablenum._ranges.rows import Range, is_too_large, is_too_small, scale_exponents, share_lost, size
 from stablenum._report import render
+from stablenum._report.page import Folded, Heading, Page, Rows, Table, Tone
 
 USUAL = "float16"  # The dtype that the summary looks at most closely.
 _DTYPES = (USUAL, "bfloat16", "float8_e5m2", "float8_e4m3fn")
-_MOST_LAYERS, _MOST_NAMED, _WIDTH = 10, 3, 110
-
-Table = list[list[str]]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Summary:
-    headline: str
-    fits: bool
-    dtypes: Table
-    layers: Table
-    remarks: list[tuple[str, str]]
+_MOST_LAYERS, _MOST_NAMED = 10, 3
 
 
 def count(number: int, noun: str) -> str:
@@ -81,11 +69,11 @@ def _dtype_table(rows: Sequence[Range], model: Sequence[Range], inputs: Sequence
         counts = {"layer": len(_failing(model, test, limits)), "input": len(_failing(inputs, test, limits))}
         return ", ".join(count(number, noun) for noun, number in counts.items() if number) or "none"
 
-    table = [["dtype", "limit", "overflow", "underflow", "loss scale"]]
+    table = []
     for limits in map(limits_of, _DTYPES):
         cells = [cell(test, limits) for test in (is_too_large, is_too_small)]
         table.append([limits.name, _limit(limits), *cells, _scales(rows, limits)])
-    return table
+    return Table(("dtype", "limit", "overflow", "underflow", "loss scale"), table)
 
 
 def _limit(limits: Limits) -> str:
@@ -93,7 +81,7 @@ def _limit(limits: Limits) -> str:
 
 
 def _layer_table(model: Sequence[Range], limits: Limits) -> Table:
-    table = [["layer", "forward", "backward", f"of {limits.name}'s limit", "lost to 0", "largest in"]]
+    table = []
     for name, rows in _by_layer(model).items():
         top, lost = max(rows, key=size), max(share_lost(row, limits) for row in rows)
         sizes = [[size(row) for row in rows if row.phase == phase] for phase in ("forward", "backward")]
@@ -107,7 +95,9 @@ def _layer_table(model: Sequence[Range], limits: Limits) -> Table:
                 top.primitive + (f", {render.place(top.file, top.line)}" if top.scope else ""),
             ]
         )
-    return table
+    return Table(
+        ("layer", "forward", "backward", f"of {limits.name}'s limit", "lost to 0", "largest in"), table
+    )
 
 
 def _percent(share: float) -> str:
@@ -156,12 +146,12 @@ def _input_remarks(inputs: Sequence[Range], limits: Limits) -> Iterator[tuple[st
             yield "Input", f"{some(names)} would {outcome} {limits.name}. Rescale before the cast."
 
 
-def _summarize(rows: Sequence[Range], inputs: Sequence[Range], notes: Sequence[str]) -> _Summary:
+def page(rows: Sequence[Range], inputs: Sequence[Range], notes: Sequence[str]) -> Page:
     model, limits = list(filter(would_change(rows), rows)), limits_of(USUAL)
     inputs = list(filter(would_change(rows), inputs))
     remarks = [*_remarks(rows, limits), *_input_remarks(inputs, limits), *(("Note", note) for note in notes)]
     if not rows:
-        return _Summary("no float operation ran", True, [], [], remarks)
+        return Page([Heading("no float operation ran"), Rows(remarks)], Tone.GOOD)
     wide, layers = len(_failing(model, is_too_large, limits)), count(len(_by_layer(model)), "layer")
     if wide:
         too_large = f"{wide:,} of {layers}"
@@ -172,65 +162,11 @@ def _summarize(rows: Sequence[Range], inputs: Sequence[Range], notes: Sequence[s
     verdict = too_large or f"none of {layers}"
     backward = sum(row.phase == "backward" for row in rows)
     headline = f"{verdict} would overflow {USUAL} ({count(len(rows), 'operation')}, {backward:,} backward)"
-    return _Summary(
-        headline, not too_large, _dtype_table(rows, model, inputs), _layer_table(model, limits), remarks
-    )
-
-
-def _columns(table: Table) -> list[str]:
-    cells = [list(map(render.printable, line)) for line in table]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [("  " + "  ".join(map(str.ljust, line, widths))).rstrip() for line in cells]
-
-
-def text(rows: Sequence[Range], inputs: Sequence[Range], notes: Sequence[str]) -> str:
-    summary = _summarize(rows, inputs, notes)
-    layers, rest = _columns(summary.layers[: _MOST_LAYERS + 1]), len(summary.layers) - _MOST_LAYERS - 1
-    remarks = [
-        line
-        for label, remark in summary.remarks
-        for line in textwrap.wrap(
-            render.printable(remark),
-            _WIDTH,
-            initial_indent=f"  {label:8}",
-            subsequent_indent=" " * 10,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-    ]
-    more = [f"  and {rest:,} more"] if rest > 0 else []
-    blocks = [[summary.headline], _columns(summary.dtypes), layers + more, remarks]
-    return "\n\n".join("\n".join(block) for block in blocks if block)
-
-
-_CELL = "text-align:left;vertical-align:top;padding:.15em 1.2em .15em 0"
-_TABLE = "border-collapse:collapse;color:inherit;font:inherit;margin:.7em 0"
-
-
-def _html_table(table: Table) -> str:
-    def line(cells: list[str], tag: str, style: str) -> str:
-        return "".join(f'<{tag} style="{_CELL};{style}">{render.escape(cell)}</{tag}>' for cell in cells)
-
-    lines = [line(cells, "th", "opacity:.7;white-space:nowrap") for cells in table[:1]]
-    lines += [line(cells, "td", "border-top:1px solid #8883") for cells in table[1:]]
-    return f'<table style="{_TABLE}">{"".join(f"<tr>{each}</tr>" for each in lines)}</table>'
-
-
-def html(rows: Sequence[Range], inputs: Sequence[Range], notes: Sequence[str]) -> str:
-    """Colours are inherited or translucent, so that it suits light and dark notebooks."""
-    summary = _summarize(rows, inputs, notes)
-    parts = [f"<strong>{render.escape(summary.headline)}</strong>", _html_table(summary.dtypes)]
-    parts.append(_html_table(summary.layers[: _MOST_LAYERS + 1]))
-    if rest := summary.layers[_MOST_LAYERS + 1 :]:
-        table = _html_table([summary.layers[0], *rest])
-        parts.append(f"<details><summary>and {len(rest):,} more</summary>{table}</details>")
-    remarks = (
-        f'<tr><th style="{_CELL};opacity:.7">{label}</th>'
-        f'<td style="{_CELL};overflow-wrap:anywhere">{render.escape(remark)}</td></tr>'
-        for label, remark in summary.remarks
-    )
-    parts.append(f'<table style="{_TABLE}">{"".join(remarks)}</table>')
-    colour = "#2e9e5b" if summary.fits else "#d9443c"
-    return (
-        f'<div style="border-left:4px solid {colour};padding:.4em 1em;max-width:72em">{"".join(parts)}</div>'
+    columns, lines = _layer_table(model, limits)
+    shown, rest = list(lines[:_MOST_LAYERS]), lines[_MOST_LAYERS:]
+    more = [[f"and {len(rest):,} more", *[""] * (len(columns) - 1)]] if rest else []
+    parts = Heading(headline), _dtype_table(rows, model, inputs), Table(columns, shown + more)
+    return Page(
+        [*parts, Folded("The other layers", Table(columns, rest)), Rows(remarks)],
+        Tone.BAD if too_large else Tone.GOOD,
     )
