@@ -7,7 +7,7 @@ import pytest
 
 import stablenum as sn
 from stablenum.__main__ import main
-from stablenum._selfcheck import checker, functions, table, training
+from stablenum._selfcheck import checker, functions, rounding, table, training
 from stablenum._selfcheck.compare import Mismatch
 
 
@@ -32,6 +32,7 @@ BREAKAGES = {
     ),
     training.skipping: ("_selfcheck.training.skip_nonfinite", lambda tx: optax.apply_if_finite(tx, 9)),
     training.spikes: ("_selfcheck.training.skip_spikes", lambda tx: sn.skip_spikes(tx, threshold=1e3)),
+    rounding.lost_digits: ("_selfcheck.rounding.precision", lambda *args: sn.precision(*args, tolerance=9)),
     training.repairs: ("_selfcheck.training.stabilize", lambda function: function),
 }
 

@@ -44,6 +44,7 @@ def test_no_code_path_is_the_cpus_own():
         "_ops/shortcut.py",  # Its tests run the safe functions both ways.
         "_replay/host/kernels.py",  # Compiler flags.
         "_ranges/meter.py",  # Compiler flags.
+        "_wide/run.py",  # The float64 run is on the host, whatever the step's device.
         "_selfcheck/table.py",  # It prints the platform.
         "_selfcheck/training.py",  # The size of a model.
     }

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -56,7 +57,7 @@ def precision(
       >>> sn.precision(lambda x: -jnp.expm1(-x), jnp.float32(1e-8)).ok
       True
     """
-    if platform is not None and platform not in tuple(PRODUCT_BITS):
+    if platform is not None and platform not in (*PRODUCT_BITS, jax.default_backend()):
         raise ValueError(f"`platform` must be 'tpu', 'gpu' or None for this machine's own, not {platform!r}.")
     if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real) or not tolerance > 0:
         raise ValueError(f"`tolerance` must be a positive relative error, such as 0.1, not {tolerance!r}.")

@@ -12,7 +12,7 @@ import jax
 
 from stablenum._dump import about, show
 from stablenum._report.render import printable
-from stablenum._selfcheck import checker, functions, training
+from stablenum._selfcheck import checker, functions, rounding, training
 from stablenum._selfcheck.compare import Mismatch
 
 # A check raises if its promise is broken, and may return a remark.
@@ -31,6 +31,7 @@ CHECKS: dict[str, Callable[[], str | None]] = {
     "skipping and clipping": training.skipping,
     "skipping spikes": training.spikes,
     "stabilize gives true derivatives": training.repairs,
+    "precision finds lost digits": rounding.lost_digits,
     "guard's cost": training.cost,
 }
 

@@ -20,7 +20,7 @@ from stablenum._primitives import Kind
 OWN, SINGLE, DOUBLE = 0, 32, 64
 # The mantissa bits that a float32 operand of a product keeps, by the precision that was asked for. A TPU
 # multiplies in one pass of bfloat16 or in three, and an NVIDIA GPU since Ampere in TensorFloat-32.
-PRODUCT_BITS = {"cpu": {}, "gpu": {"DEFAULT": 10, "HIGH": 10}, "tpu": {"DEFAULT": 7, "HIGH": 15}}
+PRODUCT_BITS = {"gpu": {"DEFAULT": 10, "HIGH": 10}, "tpu": {"DEFAULT": 7, "HIGH": 15}}
 _ALGORITHM_BITS = {"BF16_BF16_F32": 7, "BF16_BF16_F32_X3": 15, "TF32_TF32_F32": 10, "F16_F16_F32": 10}
 _STEPS = ("floor", "ceil", "round", "sign")
 _NO_SHARDING = {"sharding": None, "out_sharding": None}
