@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -135,6 +136,11 @@ def takes_derivative(function: str) -> bool:
     return function.rpartition(".")[2] in ("grad_f", "grad_f_aux", "value_and_grad_f", "jacfun")
 
 
+def starts_derivative(function: str) -> bool:
+    """Tells the functions of JAX's through which every derivative calls the user's function."""
+    return takes_derivative(function) or function in ("vjp", "_vjp", "jvp", "_jvp", "linearize")
+
+
 def is_being_differentiated(x: object) -> bool:
     return type(x).__name__ in ("JVPTracer", "LinearizeTracer")
 
@@ -200,6 +206,12 @@ def cached_partial_parts(step: object) -> tuple[Callable[..., Any], tuple[Any, .
         return None
     held = inspect.getclosurevars(step).nonlocals
     return held["f"], held["cached_args"]
+
+
+def recorded_numpyro_sites() -> int:
+    """Returns how many sites the active `numpyro.handlers.trace`s hold. A model adds to them as it runs."""
+    handlers = getattr(sys.modules.get("numpyro.primitives"), "_PYRO_STACK", ())
+    return sum(len(getattr(handler, "trace", ())) for handler in handlers)
 
 
 # Errors.

@@ -1,0 +1,94 @@
+"""A value at the point and at nearby arguments, and the settings of a run that computes both."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Pair:
+    """A value that depends on the arguments that move.
+
+    Attributes:
+      change: `near - here` before it is rounded, for as long as the value is linear in the arguments. So
+        `x - 1e6` moves by 1e-9 although `x` cannot.
+    """
+
+    here: jax.Array
+    near: jax.Array
+    change: jax.Array | None = None
+
+
+Box = jax.Array | Pair
+Flag = jax.Array | bool
+
+
+def here(box: Box) -> jax.Array:
+    return box.here if isinstance(box, Pair) else box
+
+
+def near(box: Box) -> jax.Array:
+    return box.near if isinstance(box, Pair) else box
+
+
+class Mode(NamedTuple):
+    """Which function the nearby runs compute.
+
+    Attributes:
+      reflects: whether an operand that leaves its domain is reflected back into it, or gives NaN.
+      keeps_guards: whether an epsilon such as that of `maximum(norm, 1e-12)` counts.
+      flattens: whether an operation that has no derivative at the point keeps its slope from there nearby.
+      flattens_roots: whether every infinite slope that meets a tangent at the point counts as such an
+        operation. Forward mode has no cotangent to tell them by.
+      is_relative: whether a large argument takes a large step.
+    """
+
+    reflects: Flag
+    keeps_guards: Flag = False
+    flattens: Flag = False
+    flattens_roots: Flag = False
+    is_relative: Flag = True
+
+
+class RunSettings(NamedTuple):
+    """How one run goes. They are arrays, so that all runs share one compiled program.
+
+    Attributes:
+      step, direction: where the nearby arguments are, as in `nearby.py`.
+      is_noisy, seed: whether results get rounding errors of their own, and which. False compiles none.
+      follows_masks: whether the nearby tangents only show which elements a mask discards.
+      reach: the largest change that counts as a small move and not as a jump.
+    """
+
+    step: jax.Array
+    direction: jax.Array
+    is_noisy: Flag
+    seed: jax.Array
+    reach: jax.Array
+    mode: Mode
+    follows_masks: bool = False
+
+
+class Counts(NamedTuple):
+    """How many elements a run has met of each kind.
+
+    Attributes:
+      moved: operands and slopes that are singular at the point, and different nearby.
+      needed: singular slopes that are different nearby. If there are none, the zero slopes are exact.
+      ties: zeros that have moved, and that are tested or meet an epsilon.
+      outside: operands that have left their domain.
+    """
+
+    moved: jax.Array
+    needed: jax.Array
+    ties: jax.Array
+    outside: jax.Array
+
+    @staticmethod
+    def none() -> Counts:
+        return Counts(*[jnp.int32(0)] * 4)
