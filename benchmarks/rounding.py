@@ -45,7 +45,7 @@ def _in_a_new_process(*args: str) -> list[float]:
 
 
 def precision() -> Table:
-    """`precision` on the train step of a 12-layer transformer, and in brackets as a ratio to its first call"""
+    """`precision` on a 12-layer transformer's train step, and in brackets as a ratio to the bare step"""
     table = [["", "bare first call", "`precision`", "bare host memory", "`precision`"]]
     for case in _CASES:
         timing.announce(f"precision, {case}")

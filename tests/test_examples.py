@@ -10,6 +10,7 @@ from examples import (
     relative_error,
     sequence_batch_norm,
     spiky_lm,
+    stalled_weights,
     zero_weights,
 )
 from tests.support import ROOT, all_finite, assert_close
@@ -99,3 +100,8 @@ def test_spiky_lm(tmp_path):
     assert rate.step > spiky_lm.RATE_RISES_AT and not rate.examples
     assert np.mean(protected[-50:]) < 2.4 < 2.8 < np.mean(plain[-50:])
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_stalled_weights():
+    (stalled, high), (sound, low) = stalled_weights.main()
+    assert "apply_updates" in stalled.origin.source and sound.ok and low < high / 2

@@ -156,3 +156,10 @@ def test_json_that_only_the_user_reads_keeps_its_keys(name):
     today = getattr(sn, name)(loss, jnp.array([0.5, -1.5]), jnp.array([2.0, 0.5])).to_dict()
     stored.pop("tried", None)  # Its keys are words.
     assert today["format_version"] == stored["format_version"] and keys_in(today) >= keys_in(stored)
+
+
+def test_the_json_of_precision_keeps_its_keys():
+    stored = json.loads((FIXTURES.with_name("0.3") / "precision.json").read_text())
+    today = sn.precision(lambda x: 1 - jnp.exp(-x), jnp.float32(1e-8)).to_dict()
+    assert today["format_version"] == stored["format_version"] and keys_in(today) >= keys_in(stored)
+    assert (today["errors"], today["origins"][0]["kind"]) == (stored["errors"], stored["origins"][0]["kind"])

@@ -45,6 +45,8 @@ def test_no_code_path_is_the_cpus_own():
         "_replay/host/kernels.py",  # Compiler flags.
         "_ranges/meter.py",  # Compiler flags.
         "_wide/run.py",  # The float64 run is on the host, whatever the step's device.
+        "_wide/evaluator.py",  # This and the next read which platform's products to imitate.
+        "_precision/comparison.py",
         "_selfcheck/table.py",  # It prints the platform.
         "_selfcheck/training.py",  # The size of a model.
     }

@@ -106,7 +106,8 @@ def _quote(line: Line) -> str:
 
 def flips_in_words(flips: Flips) -> str:
     counted = f"{flips.flipped:,} of {flips.total:,} choices of {flips.node.name}"
-    return f"Rounding flips {counted if flips.flipped else 'choices of max pooling'} at {_quote(line_of(flips.node))}"
+    what = counted if flips.flipped else "choices of max pooling"
+    return f"Rounding flips {what} at {_quote(line_of(flips.node))}"
 
 
 def _details(replay: Replay, culprit: Culprit, growth: Growth) -> Iterator[tuple[str, str]]:

@@ -1,7 +1,7 @@
 """Tells which errors beyond the tolerance are no fault. Nearly every sound train step has some.
 
-The gradient of attention's key bias is exactly zero, so all of it is noise, and Adam scales that noise up to a
-whole update. Adam's first update is the sign of the gradient, which noise flips wherever that is near zero.
+The gradient of attention's key bias is exactly zero, so all of it is noise, and Adam scales that noise up to
+a whole update. Adam's first update is the sign of the gradient, which noise flips wherever that is near 0.
 """
 
 from __future__ import annotations
@@ -152,7 +152,7 @@ class Excuses:
         size = min(output.size, output.magnitude)
         if size <= 1e-5 * distance and (not size or self._nearby.by_float64_noise(output) >= size / 10):
             return True
-        # A solver leaves its answer some units in the last place from the zero. In half precision that is far.
+        # A solver leaves its answer some units in the last place off. In half precision that would be far.
         units = 16 if self._nearby.has_only_wide_inputs else 2
         for seed in range(3):  # A single number may move little by chance.
             near = self._nearby.by_last_bits(output, seed)

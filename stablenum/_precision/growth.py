@@ -33,7 +33,7 @@ class Growth(NamedTuple):
     gain: float
 
 
-class _Distances(dataflow.Forward[int]):
+class _Hops(dataflow.Forward[int]):
     """Counts the arithmetic operations between one node and each that depends on it."""
 
     def __init__(self, start: Node) -> None:
@@ -56,7 +56,7 @@ class _Distances(dataflow.Forward[int]):
 
 
 def _followed(wide: WideStep, start: Node) -> dict[Node, int]:
-    distances = _Distances(start)
+    distances = _Hops(start)
     distances.run(wide.body, [_FARTHEST + 1] * len(wide.body.invars))
     return dict(sorted(distances.found.items(), key=lambda pair: pair[1])[:_MOST_FOLLOWED])
 

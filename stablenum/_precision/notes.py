@@ -25,7 +25,7 @@ def refuse_if_not_finite(paths: Sequence[str]) -> None:
 
 
 def about_values(values: Mapping[Output, np.ndarray]) -> Iterator[str]:
-    """An infinity passes if float64 has it too, as a mask or a best loss so far would, and leaves something."""
+    """An infinity passes if float64 has it too, as in a mask, and something else is left to compare."""
     infinite = {output: np.isinf(x) for output, x in values.items() if output.is_float and np.isinf(x).any()}
     refuse_if_not_finite(
         [
@@ -34,9 +34,9 @@ def about_values(values: Mapping[Output, np.ndarray]) -> Iterator[str]:
             if (values[output] != output.true)[where].any() or (where.all() and len(values) == 1)
         ]
     )
-    if infinite:
+    if paths := [output.path for output in infinite]:
         yield (
-            f"The infinities in {render.some_paths([output.path for output in infinite])} are left out, since "
+            f"The infinities in {render.some_paths(paths)} are left out, since "
             "float64 has them too. If they are not intended, sn.diagnose names their line."
         )
     if odd := [output.path for output in values if output.is_float and np.isnan(output.true).any()]:

@@ -92,7 +92,7 @@ def describe(
     avals = [atom.aval for atom in step.body.outvars]
     compared = [j for j in step.heeded if true[j].size and not is_key(avals[j])]
     outputs = [Output(j, step.results.paths[j], avals[j].dtype, true[j]) for j in compared]
-    sums = _Sums().run(step.body, [frozenset([i]) for i in range(len(inputs))])
+    sums = _Terms().run(step.body, [frozenset([i]) for i in range(len(inputs))])
     by_name: dict[str, list[int]] = {}
     for i in roles.positions(Role.PARAMETER):
         by_name.setdefault(step.input_paths[i].rpartition("/")[2], []).append(i)
@@ -109,7 +109,7 @@ def describe(
 
 
 def _find_input(output: Output, terms: Iterable[int], guess: int | None, inputs: Sequence[Value]) -> None:
-    """Takes the nearest of the inputs that it adds to. The flow alone can mistake a weight for its momentum."""
+    """Takes the nearest of the inputs that it adds to. The flow alone can take a momentum for it."""
     changes = {i: norm(output.true - np.asarray(inputs[i])) for i in {*terms, guess} if i is not None}
     to_beat = output.magnitude if guess is None else changes[guess] / 10
     output.updates = min((i for i in changes if changes[i] < to_beat), key=changes.__getitem__, default=guess)
@@ -143,7 +143,7 @@ def _find_parameter(output: Output, paths: Sequence[str], candidates: Sequence[i
         output.tree = "/".join(own[len(ending) :][::-1])
 
 
-class _Sums(dataflow.Forward[frozenset[int]]):
+class _Terms(dataflow.Forward[frozenset[int]]):
     """Finds the inputs that are a term of each value, perhaps scaled, cast or clipped."""
 
     def constant(self, value: Value, aval: Aval) -> frozenset[int]:

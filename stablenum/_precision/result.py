@@ -57,7 +57,7 @@ class Precision:
     """How far one call is from the same call in float64. Print it, or let a notebook display it.
 
     Attributes:
-      errors: the relative error of each output in the 2-norm, by path. That of state is relative to its change.
+      errors: the relative error of each output in the 2-norm, by path. For state, that of its change.
       tolerance: the largest error that passes.
       excused: for each output that is beyond it and does not count, the reason.
       origins: the lines whose rounding makes the error, the worst first.
@@ -121,13 +121,11 @@ class Precision:
             return "no output has digits to lose"
         worst = counted[0]
         name = f"the change of {worst}" if worst in self.state else worst
+        limit, error = percent(self.tolerance), percent(self.errors[worst])
         if self.ok:
-            return f"within {percent(self.tolerance)} of float64: the worst is {name}, off by {percent(self.errors[worst])}"
+            return f"within {limit} of float64: the worst is {name}, off by {error}"
         more = sum(self.errors[path] > self.tolerance for path in counted) - 1
-        return (
-            f"rounding puts {name} off by {percent(self.errors[worst])}"
-            + f", and {more:,} more beyond {percent(self.tolerance)}" * bool(more)
-        )
+        return f"rounding puts {name} off by {error}" + f", and {more:,} more beyond {limit}" * bool(more)
 
     def _parts(self) -> Iterator[Part]:
         yield Heading(self._headline())

@@ -49,7 +49,7 @@ class Culprit(NamedTuple):
     flips: Flips | None
 
 
-class _Trial(NamedTuple):
+class _TrialErrors(NamedTuple):
     errors: Mapping[Output, float]
     failing: set[Output]
     flips: list[Flips]
@@ -113,22 +113,22 @@ class LineSearch:
         values, _ = self._values(bits, repeats)
         return max(output.error(values[output]) for output in outputs)
 
-    def _trial(self, bits: Mapping[Node, int], repeats: Collection[Node] = ()) -> _Trial:
+    def _trial(self, bits: Mapping[Node, int], repeats: Collection[Node] = ()) -> _TrialErrors:
         values, choices = self._values(bits, repeats)
         errors = {output: output.error(value) for output, value in values.items()}
         failing = {output for output, excuse in self._excuses.sort(values).items() if not excuse}
-        return _Trial(errors, failing, _count_flips(self._true_choices, choices))
+        return _TrialErrors(errors, failing, _count_flips(self._true_choices, choices))
 
-    def _widened(self, widths: Mapping[Line, int]) -> _Trial:
+    def _widened(self, widths: Mapping[Line, int]) -> _TrialErrors:
         wider = {node: bits for line, bits in widths.items() for node in self._lines[line]}
         return self._trial(self._as_written | wider) if wider else self._first
 
     def _reproduced(self, outputs: Sequence[Output]) -> list[Output]:
-        """The compiler rounds a little otherwise, so an error near the tolerance may fall on its other side."""
+        """The compiler rounds a little differently, so an error near the tolerance may be within it here."""
         return [o for o in outputs if o in self._first.failing or self._first.errors[o] >= self._real[o] / 3]
 
     def flips(self, outputs: Sequence[Output]) -> tuple[list[Output], Flips | None]:
-        """Returns the outputs that are sound once each choice is made as in float64, and the choice at fault."""
+        """Returns the outputs that are sound with the choices of float64, and the responsible choice."""
         if not self._first.flips:
             return [], None
         repeated = self._trial(self._as_written, self._choices)
@@ -183,7 +183,7 @@ class LineSearch:
         order = list(self._as_written)
         return sorted(found, key=lambda culprit: (-float(f"{culprit.before:.2g}"), order.index(culprit.node)))
 
-    def _harmed(self, outputs: Sequence[Output], without: _Trial, now: _Trial) -> list[Output]:
+    def _harmed(self, outputs: Sequence[Output], without: _TrialErrors, now: _TrialErrors) -> list[Output]:
         """Returns the outputs that are sound `now` and not `without` a line, or at least twice as good."""
         failing = (
             self._reproduced(outputs) if without is self._first else without.failing.intersection(outputs)
@@ -207,13 +207,14 @@ class LineSearch:
         real, imitated = max(self._real[output] for output in outputs), self._first.worst(outputs)
         if not imitated / 2 <= real <= 2 * imitated:
             yield (
-                f"The compiled step is off by {percent(real)}, but by {percent(imitated)} when each operation "
-                "rounds as it is written, which is how lines are tried. A compiler may reorder or fuse operations."
+                f"The compiled step is off by {percent(real)}, but by {percent(imitated)} when each "
+                "operation rounds as it is written, which is how lines are tried. A compiler may reorder or "
+                "fuse operations."
             )
         if self._left:
             yield (
-                f"The error is spread over many lines. With the worst {self._left[0]} computed wider it is still "
-                f"{percent(self._left[1])}, so the step as a whole needs a wider dtype."
+                f"The error is spread over many lines. With the worst {self._left[0]} computed wider it is "
+                f"still {percent(self._left[1])}, so the step as a whole needs a wider dtype."
             )
 
 

@@ -19,7 +19,7 @@ from stablenum._ranges.host import Total
 from stablenum._ranges.limits import limits_of
 from stablenum._ranges.rows import Range, is_too_small
 from stablenum._ranges.summary import USUAL, count, locate, some
-from stablenum._replay.replay import Options, Replay
+from stablenum._replay.replay import Replay
 from stablenum._report import render
 
 Key = tuple[Node, np.dtype]
@@ -44,7 +44,7 @@ def about(
     results = (var.aval for node in replay.body.walk() for var in node.eqn.outvars)
     if any(holds_floats(aval) and is_unfinished_sum(aval) for aval in results):
         yield "An unreduced array has no row until its shards are added up."
-    yield from (note for note in replay.notes(Options(), True, True) if "NNX" in note)
+    yield from replay.scope_notes
 
 
 def _reads_floats(node: Node) -> bool:

@@ -111,9 +111,14 @@ class Replay:
     def scope(self, node: Node | None) -> str:
         return source.scope(self._named[0].get(node, node))
 
+    @property
+    def scope_notes(self) -> list[str]:
+        """Why the NNX modules have no names, if they have none."""
+        return self._named[1]
+
     def notes(self, options: Options, inputs_taped: bool, names_scopes: bool) -> list[str]:
         """Returns the reasons to distrust any run with these options."""
-        notes = list(self._named[1]) if names_scopes else []
+        notes = list(self.scope_notes) if names_scopes else []
         for node in self.body.walk():
             if is_muted(node, options) and node.eqn.outvars and not (inputs_taped and node in self.taped):
                 notes.append(

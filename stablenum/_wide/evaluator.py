@@ -27,7 +27,7 @@ _MOST_RECORDED = 1 << 26  # Elements of one node, over all iterations. That is 5
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class Wiring:
     """What is static about one program.
 
     Attributes:
@@ -61,7 +61,7 @@ class Given(NamedTuple):
     extra: Any = None
 
 
-class Trail(NamedTuple):
+class Observed(NamedTuple):
     """The records by their number, and the most trips that a `while` has made."""
 
     records: dict[int, list[Value]]
@@ -112,11 +112,11 @@ def blank_record(node: Node, sample: int | None) -> list[np.ndarray]:
 
 
 class WideEvaluator(Evaluator):
-    state: Trail
+    state: Observed
 
-    def __init__(self, root: Body, recipe: Recipe, given: Given, records: dict[int, list[Value]]) -> None:
-        super().__init__(Trail(records, jnp.int32(0)))
-        self._recipe, self._given, self.extra = recipe, given, given.extra
+    def __init__(self, root: Body, wiring: Wiring, given: Given, records: dict[int, list[Value]]) -> None:
+        super().__init__(Observed(records, jnp.int32(0)))
+        self._wiring, self._given, self.extra = wiring, given, given.extra
         self._consts = dict(zip(closures(root), given.consts, strict=True))
         self._tapes = dict(zip(effects.recordable(root), given.tapes, strict=True))
 
@@ -139,14 +139,14 @@ class WideEvaluator(Evaluator):
         boxes = widened(boxes, node.eqn.invars)
         if quiet := effects.quiet_branch(node):
             return self.run(quiet, boxes[1:])
-        if node not in self._recipe.recorded:
+        if node not in self._wiring.recorded:
             return super().equation(node, boxes)
         if node.name == "select_and_scatter_add":
             return super().equation(node, [boxes[0], *self._record(node, boxes[1:])])
         return self._record(node, super().equation(node, boxes))
 
     def _record(self, node: Node, values: list[Value]) -> list[Value]:
-        number, sample, trips = self._recipe.recorded[node], self._recipe.sample, _trips(node)
+        number, sample, trips = self._wiring.recorded[node], self._wiring.sample, _trips(node)
         at, tracks = (
             tuple(self.iteration) if trips else (),
             list(map(jnp.asarray, self.state.records[number])),
@@ -174,11 +174,11 @@ class WideEvaluator(Evaluator):
             return widened(taped or [np.zeros(var.aval.shape) for var in node.eqn.outvars], node.eqn.outvars)
         if is_foreign(node) or is_draw(node):
             return operations.in_own_dtypes(node, boxes)
-        if node not in self._recipe.rounding:
+        if node not in self._wiring.rounding:
             return self._exact(node, self._with_constants(node, boxes, DOUBLE))
-        bits = self._given.bits[self._recipe.rounding[node]]
+        bits = self._given.bits[self._wiring.rounding[node]]
         boxes = self._with_constants(node, boxes, bits)
-        if mantissa := operations.product_bits(node, self._recipe.platform):
+        if mantissa := operations.product_bits(node, self._wiring.platform):
             boxes[:2] = [operations.cut_operand(x, bits, mantissa) for x in boxes[:2]]
         if operations.rounds_inside(node) and not shards.is_collective(node):
             own = functools.partial(operations.in_own_dtypes, node)
@@ -223,18 +223,18 @@ class WideEvaluator(Evaluator):
 
     def shard_map(self, node: Node, boxes: list[Value]) -> list[Value]:
         (body,), params, axes, outer = node.bodies, node.eqn.params, mapped_axes(node), self.state
-        inside = {self._recipe.recorded[each] for each in body.walk() if each in self._recipe.recorded}
+        inside = {self._wiring.recorded[each] for each in body.walk() if each in self._wiring.recorded}
 
-        def shard(records: dict[int, list[Value]]) -> tuple[list[Value], Trail]:
-            self.state = Trail(records, outer.trips)
+        def shard(records: dict[int, list[Value]]) -> tuple[list[Value], Observed]:
+            self.state = Observed(records, outer.trips)
             blocks = [shards.own_block(*pair, axes) for pair in zip(boxes, params["in_specs"], strict=True)]
             results = zip(self.run(body, blocks), params["out_specs"], strict=True)
             return [shards.whole(*pair, axes) for pair in results], self.state
 
         for axis in reversed(axes):
             shard = jax.vmap(shard, axis_name=axis, axis_size=params["mesh"].shape[axis])
-        outs, trail = shard({number: outer.records[number] for number in inside})
-        self.state = Trail(outer.records | trail.records, trail.trips.max())
+        outs, inner = shard({number: outer.records[number] for number in inside})
+        self.state = Observed(outer.records | inner.records, inner.trips.max())
         return [x[(0,) * len(axes)] for x in outs]
 
 

@@ -120,7 +120,7 @@ def in_own_dtypes(node: Node, values: Sequence[Value]) -> list[Value]:
 
 
 def _call_back(node: Node, values: Sequence[Value]) -> list[Value]:
-    """With float64 on, JAX would no longer cast a callback's float64 results to the dtype that it declares."""
+    """With float64 on, JAX would no longer cast a callback's float64 results to their declared dtype."""
     types = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in node.eqn.outvars]
 
     def callback(*args: np.ndarray) -> list[np.ndarray]:

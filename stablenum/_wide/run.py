@@ -17,7 +17,7 @@ from stablenum._jaxpr.nodes import Body, Node, Value
 from stablenum._primitives import Kind
 from stablenum._step.traced import TracedStep
 from stablenum._wide import evaluator, operations
-from stablenum._wide.evaluator import Given, Recipe, WideEvaluator
+from stablenum._wide.evaluator import Given, WideEvaluator, Wiring
 from stablenum._wide.operations import DOUBLE, OWN, SINGLE
 
 Line = tuple[str | None, int | None]  # The user's file and line.
@@ -34,8 +34,8 @@ class WideRun(NamedTuple):
 
     Attributes:
       outputs: the step's flat results. Floats are in float64, and a key is its data.
-      records: the results of each recorded node. Their first axes are for the shards and then the scans around
-        it. Of a `while`, or of a scan that would take too much room, only the last iteration is kept.
+      records: the results of each recorded node. Their first axes are for the shards and then the scans
+        around it. Of a `while`, or a scan that would take too much room, only the last iteration is kept.
       trips: the most that a `while` made.
       is_cut_off: whether a `while` was stopped before its end, so that the outputs mean nothing.
       not_widened: the operations that ran in their own dtypes, other than those of `jax.random`.
@@ -83,9 +83,9 @@ class WideStep:
             has_effect = node.op.kind is Kind.EFFECT or node.eqn.params.get("has_side_effect")
             if has_effect and node not in taped and any(var.aval.size for var in node.eqn.outvars):
                 raise ValueError(
-                    f"The float64 run needs the results of `{node.name}`, and cannot get them without repeating "
-                    "its side effect. Those of an `io_callback` are kept, unless it is inside a `while_loop` or "
-                    "a `shard_map`. Pass its results to the step as an argument."
+                    f"The float64 run needs the results of `{node.name}`, and cannot get them without "
+                    "repeating its side effect. Those of an `io_callback` are kept, unless it is inside a "
+                    "`while_loop` or a `shard_map`. Pass its results to the step as an argument."
                 )
         self._own = [node for node in self.nodes if not evaluator.is_draw(node)]
         foreign = filter(evaluator.is_foreign, self._own)
@@ -153,7 +153,7 @@ class WideStep:
         return [self.place(x if _is_key(x) else np.asarray(to_host(x), dtype)) for x, dtype in pairs]
 
     def in_float64(self, inputs: Sequence[Value]) -> list[Value]:
-        """Widens `inputs` on the host, so that one executable also takes values between those of their dtypes."""
+        """Widens `inputs` on the host, so that one executable also takes values that their dtypes lack."""
         return operations.widened([x if _is_key(x) else np.asarray(x) for x in inputs], self.body.invars)
 
 
@@ -177,10 +177,10 @@ class WideProgram:
         walker: Callable[..., WideEvaluator] = WideEvaluator,
     ) -> None:
         numbers = ({node: i for i, node in enumerate(nodes)} for nodes in (rounding, recorded))
-        self._wide, self._recipe = wide, (recipe := Recipe(wide.platform, *numbers, sample))  # type: ignore[call-arg,arg-type]
+        self._wide, self._wiring = wide, (wiring := Wiring(wide.platform, *numbers, sample))  # type: ignore[call-arg,arg-type]
 
         def program(arrays: list[Value], given: Given, records: dict[int, list[Value]]) -> Any:
-            walk = walker(wide.body, recipe, given, records)
+            walk = walker(wide.body, wiring, given, records)
             outs = walk.run(wide.body, operations.widened(arrays, wide.body.invars))
             return outs if outputs is None else [outs[i] for i in outputs], walk.state
 
@@ -201,23 +201,23 @@ class WideProgram:
           bits: `OWN` or `SINGLE` for each node that rounds.
           repeated: records of choices from an earlier run, which this one makes in the same way.
         """
-        wide, recipe, bits, repeated = self._wide, self._recipe, bits or {}, repeated or {}
+        wide, wiring, bits, repeated = self._wide, self._wiring, bits or {}, repeated or {}
         levels = {level: wide.place(np.int32(level)) for level in (OWN, SINGLE, DOUBLE)}
         given = Given(
             wide.consts,
             wide.tapes,
-            [levels[bits.get(node, DOUBLE)] for node in recipe.rounding],
-            [np.bool_(node in repeated) for node in recipe.recorded],
+            [levels[bits.get(node, DOUBLE)] for node in wiring.rounding],
+            [np.bool_(node in repeated) for node in wiring.recorded],
             np.int32(min(most_trips, _MOST_TRIPS)),
             extra,
         )
         records = {
-            number: list(repeated.get(node) or evaluator.blank_record(node, recipe.sample))
-            for node, number in recipe.recorded.items()
+            number: list(repeated.get(node) or evaluator.blank_record(node, wiring.sample))
+            for node, number in wiring.recorded.items()
         }
         with wide.settings():
             outs, (found, trips) = jax.tree.map(to_host, self._run(list(inputs), given, records))
-        by_node = {node: found[number] for node, number in recipe.recorded.items()}
+        by_node = {node: found[number] for node, number in wiring.recorded.items()}
         return WideRun(outs, by_node, int(trips), bool(trips >= given.most_trips), wide.not_widened)
 
 
