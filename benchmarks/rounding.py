@@ -15,8 +15,7 @@ from benchmarks import timing
 from benchmarks.models import Workload
 from benchmarks.timing import Table
 
-# In bfloat16, weights near 1 cannot take an update of 1e-4.
-_CASES = {"sound": (jnp.float32, True), "with a finding": (jnp.bfloat16, False)}
+_CASES = ("sound", "with a finding in the update", "with a finding in the layers")
 
 
 def _peak() -> float:
@@ -25,9 +24,13 @@ def _peak() -> float:
 
 def _measure(case: str, is_bare: bool) -> tuple[float, float]:
     """Returns the seconds of one first call, and the bytes by which it raises the process's peak."""
-    (dtype, is_sound), start = _CASES[case], _peak()
+    is_sound, start = case == _CASES[0], _peak()
     step, state, batch = Workload("transformer", depth=12).make()
-    state["params"] = jax.block_until_ready(jax.tree.map(lambda x: x.astype(dtype), state["params"]))
+    if case == _CASES[1]:  # In bfloat16, weights near 1 cannot take an update of 1e-4.
+        state["params"] = jax.tree.map(lambda x: x.astype(jnp.bfloat16), state["params"])
+    if case == _CASES[2]:  # Flax's layer norm takes the variance in one pass.
+        state["params"]["Dense_0"]["bias"] += 1500
+    jax.block_until_ready(state)
     jax.clear_caches()
     found: list[sn.Precision] = []
     bare = jax.jit(step)

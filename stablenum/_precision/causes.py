@@ -126,13 +126,13 @@ def _details(replay: Replay, culprit: Culprit, growth: Growth) -> Iterator[tuple
 
 
 def describe(
-    replay: Replay, platform: str, culprit: Culprit, growth: Growth, has_others: bool, state: str | None
+    replay: Replay, platform: str, culprit: Culprit, growth: Growth, has_others: bool, state: Sequence[str]
 ) -> RoundingOrigin:
-    """`state` is the path of the input whose new value the culprit's operation makes, if there is one."""
+    """`state` has the paths of the inputs that are too narrow for the updates of this line."""
     node, aval, dtype = culprit.node, culprit.node.eqn.outvars[0].aval, f"float{culprit.bits}"
     (kind, cause, rewrite), wider = _diagnose(node, growth), f"in {dtype}"
     widen = (
-        f"Keep {state} in {dtype}."
+        f"Keep {render.some_paths(state, 2)} in {dtype}."
         if state
         else f"Compute this line in {dtype}, and do not cast its result back."
     )

@@ -15,12 +15,13 @@ from stablenum._precision.excuses import Excuse, Excuses, Verdicts
 from stablenum._precision.nearby import Nearby
 from stablenum._precision.outputs import Output
 from stablenum._precision.result import Precision, RoundingOrigin
-from stablenum._precision.search import LineSearch
+from stablenum._precision.search import Culprit, LineSearch
 from stablenum._primitives import Kind
 from stablenum._replay.replay import Replay
 from stablenum._step.roles import Role, Roles
 from stablenum._wide import WideProgram, WideStep, operations
 from stablenum._wide.operations import OWN
+from stablenum._wide.run import line_of
 
 
 class Comparison:
@@ -45,7 +46,7 @@ class Comparison:
             return exact(wide.in_float64(inputs), most_trips=self._most_trips).outputs
 
         nearby = Nearby(rerun, self._inputs, self._outputs, roles.positions(Role.PARAMETER), _epsilon(wide))
-        self._excuses = Excuses(self._outputs, nearby, tolerance)
+        self._excuses = Excuses(wide.body, self._outputs, nearby, tolerance)
 
     def of(self, real: Sequence[np.ndarray]) -> Precision:
         wide, by_layer = self._wide, {}
@@ -85,7 +86,8 @@ class Comparison:
         flipped, flips = search.flips(failing)
         # Any rounding flips some near ties. That is normal in training, and for a metric such as an accuracy.
         are_few = flips is not None and flips.flipped <= max(2, self._tolerance * flips.total)
-        normal = [o for o in flipped if self._excuses.is_training or (o.true.size == 1 < len(self._outputs))]
+        metrics = [o for o in flipped if len(self._outputs) > 1 and (o.true.size == 1 or not o.is_float)]
+        normal = flipped if self._excuses.is_training else metrics
         if flips and are_few and normal:
             verdicts |= dict.fromkeys(normal, Excuse.FLIPS)
             failing = [output for output in failing if output not in normal]
@@ -94,19 +96,27 @@ class Comparison:
         self._notes += search.remarks(failing) if failing else ()
         if not culprits:
             return ()
-        state = {
-            maker: self._replay.step.input_paths[output.updates]
-            for output in failing
-            if output.updates is not None
-            for maker in causes.makers(
-                [Place(wide.body, wide.body.outvars[output.position])], with_casts=True
-            )
-        }
         growths = growth.growths(wide, self._inputs, [each.node for each in culprits], self._most_trips)
         return tuple(
-            causes.describe(self._replay, wide.platform, each, grown, len(culprits) > 1, state.get(each.node))
+            causes.describe(
+                self._replay, wide.platform, each, grown, len(culprits) > 1, self._state(each, failing)
+            )
             for each, grown in zip(culprits, growths, strict=True)
         )
+
+    def _state(self, culprit: Culprit, failing: Sequence[Output]) -> list[str]:
+        """If the culprit makes a new value of state, lists all the failing state that its line makes."""
+        body, paths = self._wide.body, self._replay.step.input_paths
+        makers = {
+            paths[output.updates]: causes.makers(
+                [Place(body, body.outvars[output.position])], with_casts=True
+            )
+            for output in failing
+            if output.updates is not None
+        }
+        if not any(culprit.node in nodes for nodes in makers.values()):
+            return []
+        return [path for path, nodes in makers.items() if culprit.line in map(line_of, nodes)]
 
 
 def _epsilon(wide: WideStep) -> float:

@@ -9,12 +9,15 @@ from __future__ import annotations
 import collections
 import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from stablenum._jaxpr import dataflow
+from stablenum._jaxpr.dataflow import Place
+from stablenum._jaxpr.nodes import Body, Node
 from stablenum._precision.nearby import Nearby
-from stablenum._precision.outputs import Output, inner, norm, ratio
+from stablenum._precision.outputs import Output, inner, norm, ratio, upstream
 from stablenum._step.roles import Role
 
 Values = Mapping[Output, np.ndarray]
@@ -23,6 +26,7 @@ _ONE_LEAF = 3
 # The weights are one of a dozen things that a layer rounds, and a single number's noise varies threefold.
 _AS_MUCH = 8
 _FEW_ELEMENTS = 64  # So few can all be small by chance, as the gradient of an output bias often is.
+_LAST_BITS = 2e-6  # Of float32: 16 units in the last place.
 
 
 class Excuse(enum.StrEnum):
@@ -32,6 +36,7 @@ class Excuse(enum.StrEnum):
     OPTIMIZER = "the optimizer scales up noise where the gradient is near zero"
     SENSITIVE = "rounding the weights alone moves it nearly as much"
     COMPENSATED = "another output carries what rounding has lost"
+    COUNT = "a loop that tests for convergence ends a little sooner or later"
     FLIPS = "rounding flips a few near ties, and no digits that matter are lost"
 
 
@@ -39,7 +44,8 @@ Verdicts = dict[Output, Excuse | None]
 
 
 class Excuses:
-    def __init__(self, outputs: Sequence[Output], nearby: Nearby, tolerance: float) -> None:
+    def __init__(self, body: Body, outputs: Sequence[Output], nearby: Nearby, tolerance: float) -> None:
+        self._body, self._solutions = body, list(_results_of_loops(body, outputs))
         self._nearby, self._tolerance = nearby, tolerance
         self.is_training = len(outputs) > 1 and any(output.from_gradient for output in outputs)
         trees, self._moments = collections.defaultdict(list), collections.defaultdict(list)
@@ -67,7 +73,11 @@ class Excuses:
         found: Verdicts = {output: None for output in values if errors[output] > self._tolerance}
         # A parameter's excuse depends on those of its moments.
         for output in sorted(found, key=lambda output: output.role is Role.PARAMETER):
-            if output.is_float and np.isfinite(values[output][np.isfinite(output.true)]).all():
+            if not output.is_float:
+                is_near = errors[output] <= 0.5 or norm(values[output] * 1.0 - output.true) <= 1
+                is_count = output.true.size == 1 and any(loop.name == "while" for _, loop in self._solutions)
+                found[output] = Excuse.COUNT if is_count and is_near else None
+            elif np.isfinite(values[output][np.isfinite(output.true)]).all():
                 found[output] = self._excuse(output, values, errors, found)
         return found
 
@@ -107,7 +117,7 @@ class Excuses:
         pooled = math.hypot(*(errors[leaf] * leaf.size for leaf in tree if leaf.size))
         if error <= _ONE_LEAF * most and pooled <= most * whole:
             return Excuse.MINOR
-        if self._is_zero(output, distance):
+        if self._is_residual(output, distance) or self._is_zero(output, distance):
             return Excuse.ZERO
         if self.is_training and (is_small or not output.from_gradient or value.size <= _FEW_ELEMENTS):
             moves = (self._nearby.by_rounded_weights(output, seed) for seed in range(2))
@@ -143,6 +153,15 @@ class Excuses:
         )
         return moment.from_gradient and is_noise
 
+    def _is_residual(self, output: Output, distance: float) -> bool:
+        """A solver stops short of the zero in float64 too. The last bits of its answer decide the rest."""
+        near = {
+            loop
+            for solution, loop in self._solutions
+            if solution is not output and distance <= _LAST_BITS * solution.magnitude
+        }
+        return bool(near) and output.updates is None and not near.isdisjoint(upstream(self._body, [output]))
+
     def _is_zero(self, output: Output, distance: float) -> bool:
         """An output is zero but for rounding if float64 gives noise too, or the inputs' last bits make it.
 
@@ -161,3 +180,20 @@ class Excuses:
             if 10 * units * near < output.size or output.true.size > _FEW_ELEMENTS:
                 break
         return False
+
+
+def _results_of_loops(body: Body, outputs: Sequence[Output]) -> Iterator[tuple[Output, Node]]:
+    """Yields the float outputs that a loop returns, as a solver does its answer, each with that loop."""
+
+    def outside(place: Place) -> list[Place]:
+        return [] if place.producer and place.producer.is_loop else dataflow.passed_from(place)
+
+    for output in outputs:
+        for place in dataflow.backward([Place(body, body.outvars[output.position])], outside):
+            if (
+                place.producer
+                and place.producer.is_loop
+                and output.is_float
+                and output.role is not Role.PARAMETER
+            ):
+                yield output, place.producer

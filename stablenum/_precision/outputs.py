@@ -13,7 +13,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from stablenum._jaxpr import dataflow
-from stablenum._jaxpr.nodes import Aval, Node, Value
+from stablenum._jaxpr.dataflow import Place
+from stablenum._jaxpr.nodes import Aval, Body, Node, Value
 from stablenum._primitives import Kind
 from stablenum._step.roles import Role, Roles, is_key
 from stablenum._step.traced import TracedStep
@@ -78,12 +79,10 @@ class Output:
         return norm(self.true)
 
     def error(self, value: np.ndarray) -> float:
-        """Integers may be labels, so for them it is at most the share of the elements that differ."""
         difference = value - self.true.astype(np.result_type(self.true, float), copy=False)
         if not np.isfinite(difference).all() and (np.isfinite(self.true) & ~np.isfinite(value)).any():
             return math.inf
-        error = ratio(norm(difference), self.size)
-        return error if self.is_float else min(error, float(np.mean(difference != 0)))
+        return ratio(norm(difference), self.size)
 
 
 def describe(
@@ -141,6 +140,21 @@ def _find_parameter(output: Output, paths: Sequence[str], candidates: Sequence[i
         output.parameter = best
     if output.parameter is not None or (is_numbered and len(own) > 2):
         output.tree = "/".join(own[len(ending) :][::-1])
+
+
+def upstream(body: Body, outputs: Sequence[Output]) -> set[Node | None]:
+    """Returns the nodes on which these outputs depend, with the loops and calls that they come out of."""
+
+    def before(place: Place) -> list[Place]:
+        if (node := place.producer) is None or node.is_call:
+            return dataflow.passed_from(place)
+        if node.name == "while":
+            return [*dataflow.passed_from(place), Place(node.bodies[0], node.bodies[0].outvars[0])]
+        steering = dataflow.operands(node)[: node.name == "cond"]
+        return [*dataflow.passed_from(place), *steering] if node.bodies else dataflow.operands(node)
+
+    ends = (Place(body, body.outvars[output.position]) for output in outputs)
+    return {place.producer for place in dataflow.backward(ends, before)}
 
 
 class _Terms(dataflow.Forward[frozenset[int]]):

@@ -9,11 +9,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from stablenum._jaxpr import dataflow
-from stablenum._jaxpr.dataflow import Place
 from stablenum._jaxpr.nodes import Node, Value
 from stablenum._precision.excuses import Excuses, Values
-from stablenum._precision.outputs import Output
+from stablenum._precision.outputs import Output, upstream
 from stablenum._precision.result import percent
 from stablenum._wide import WideProgram, WideStep
 from stablenum._wide.operations import DOUBLE, OWN, SINGLE
@@ -89,9 +87,9 @@ class LineSearch:
     ) -> None:
         self._inputs, self._real, self._excuses, self._wide = inputs, real, excuses, wide
         self._most_trips = most_trips
-        upstream = _upstream(wide, list(real))
-        nodes = [node for node in wide.rounding if node in upstream]
-        self._choices = [node for node in wide.choices if node in upstream]
+        needed = upstream(wide.body, list(real))
+        nodes = [node for node in wide.rounding if node in needed]
+        self._choices = [node for node in wide.choices if node in needed]
         self._lines: dict[Line, list[Node]] = {}
         for node in nodes:
             self._lines.setdefault(line_of(node), []).append(node)
@@ -174,8 +172,8 @@ class LineSearch:
         for line, without in trials.items():
             harmed = self._harmed(outputs, without, now)
             worst = [max(harmed, key=without.errors.__getitem__)]
-            upstream = _upstream(self._wide, worst)
-            nodes = [node for node in self._lines[line] if node in upstream]
+            needed = upstream(self._wide.body, worst)
+            nodes = [node for node in self._lines[line] if node in needed]
             node = worst_of(nodes, functools.partial(self._error_of_nodes, worst), without.worst(worst))
             through = flips if all(output in flipped for output in harmed) else None
             found.append(Culprit(line, node, widths[line], without.worst(harmed), now.worst(harmed), through))
@@ -216,19 +214,6 @@ class LineSearch:
                 f"The error is spread over many lines. With the worst {self._left[0]} computed wider it is "
                 f"still {percent(self._left[1])}, so the step as a whole needs a wider dtype."
             )
-
-
-def _upstream(wide: WideStep, outputs: Sequence[Output]) -> set[Node | None]:
-    def before(place: Place) -> list[Place]:
-        if (node := place.producer) is None or node.is_call:
-            return dataflow.passed_from(place)
-        if node.name == "while":
-            return [*dataflow.passed_from(place), Place(node.bodies[0], node.bodies[0].outvars[0])]
-        steering = dataflow.operands(node)[: node.name == "cond"]
-        return [*dataflow.passed_from(place), *steering] if node.bodies else dataflow.operands(node)
-
-    ends = (Place(wide.body, wide.body.outvars[output.position]) for output in outputs)
-    return {place.producer for place in dataflow.backward(ends, before)}
 
 
 def _count_flips(true: Records, rounded: Records) -> list[Flips]:

@@ -92,3 +92,17 @@ def test_a_metric_near_zero_that_the_weights_rounding_moves():
 )
 def test_what_is_near_its_input_need_not_be_state(fn, args):
     assert not sound(fn, *args).state
+
+
+def test_the_residual_and_the_iterations_of_a_solver():
+    def solve(a):
+        def going(state):
+            return abs(state[0] ** 3 - a).max() > 2e-6
+
+        def improve(state):
+            return state[0] - 0.7 * (state[0] - a / state[0] ** 2) / 3, state[1] + 1
+
+        x, count = lax.while_loop(going, improve, (a, 0))
+        return x, count, x**3 - a
+
+    assert sound(solve, 2 + abs(normal(0, 64))).excused["out/2"] == Excuse.ZERO
