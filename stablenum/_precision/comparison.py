@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -22,6 +24,9 @@ from stablenum._step.roles import Role, Roles
 from stablenum._wide import WideProgram, WideStep, operations
 from stablenum._wide.operations import OWN
 from stablenum._wide.run import line_of
+
+# With all 200 leaves of a transformer and their moments, the trials take twice as long to compile.
+_LEAVES = 4
 
 
 class Comparison:
@@ -64,7 +69,7 @@ class Comparison:
                 "and the float32 operands of products as they do there."
             )
         errors = {output: output.error(value) for output, value in values.items()}
-        verdicts = self._excuses.sort(values)
+        verdicts = self._excuses.sort(values, errors)
         origins = self._search(verdicts, errors) if None in verdicts.values() else ()
         counted = {output: error for output, error in errors.items() if not verdicts.get(output)}
         return Precision(
@@ -80,20 +85,19 @@ class Comparison:
     def _search(self, verdicts: Verdicts, errors: Mapping[Output, float]) -> tuple[RoundingOrigin, ...]:
         """Returns the origins, and adds to `verdicts` the excuse that only trials can show."""
         wide, failing = self._wide, [output for output, excuse in verdicts.items() if not excuse]
-        needed = {*verdicts, *self._excuses.witnesses(failing)}
-        compared = {output: error for output, error in errors.items() if output in needed}
-        search = LineSearch(wide, self._inputs, compared, self._excuses, self._most_trips)
-        flipped, flips = search.flips(failing)
+        tried = _representatives(failing, errors)
+        search = LineSearch(wide, self._inputs, errors, tried, self._excuses, self._most_trips)
+        flipped, flips = search.flips(tried)
         # Any rounding flips some near ties. That is normal in training, and for a metric such as an accuracy.
         are_few = flips is not None and flips.flipped <= max(2, self._tolerance * flips.total)
         metrics = [o for o in flipped if len(self._outputs) > 1 and (o.true.size == 1 or not o.is_float)]
         normal = flipped if self._excuses.is_training else metrics
         if flips and are_few and normal:
-            verdicts |= dict.fromkeys(normal, Excuse.FLIPS)
-            failing = [output for output in failing if output not in normal]
+            tried = [output for output in tried if output not in normal]
+            verdicts |= dict.fromkeys(normal if tried else failing, Excuse.FLIPS)
             self._notes.append(causes.flips_in_words(flips))
-        culprits = search.culprits(failing, flipped, flips) if failing else []
-        self._notes += search.remarks(failing) if failing else ()
+        culprits = search.culprits(tried, flipped, flips) if tried else []
+        self._notes += search.remarks(tried) if tried else ()
         if not culprits:
             return ()
         growths = growth.growths(wide, self._inputs, [each.node for each in culprits], self._most_trips)
@@ -117,6 +121,16 @@ class Comparison:
         if not any(culprit.node in nodes for nodes in makers.values()):
             return []
         return [path for path, nodes in makers.items() if culprit.line in map(line_of, nodes)]
+
+
+def _representatives(failing: Sequence[Output], errors: Mapping[Output, float]) -> list[Output]:
+    """Picks the outputs that trials compute: of each large tree the worst leaves, and some from all depths."""
+    trees: dict[object, list[Output]] = {}
+    for output in failing:
+        trees.setdefault(output if output.tree is None else output.tree, []).append(output)
+    worst = (sorted(tree, key=lambda leaf: -errors[leaf])[:_LEAVES] for tree in trees.values())
+    spread = (tree[:: math.ceil(len(tree) / _LEAVES)] for tree in trees.values())
+    return list(dict.fromkeys(itertools.chain(*worst, *spread)))
 
 
 def _epsilon(wide: WideStep) -> float:

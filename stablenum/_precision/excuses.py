@@ -62,13 +62,16 @@ class Excuses:
         named = [] if output.parameter is None else self._moments[output.parameter]
         return named or [moment for moment in self._moments[None] if moment.true.shape == output.true.shape]
 
-    def witnesses(self, outputs: Sequence[Output]) -> set[Output]:
-        """Returns the outputs whose values `sort` needs to check these: their trees, and their moments'."""
-        moments = [moment for output in outputs for moment in self._moments_of(output)]
-        return {leaf for output in (*outputs, *moments) for leaf in self._trees[output]}
+    def with_moments(self, outputs: Sequence[Output]) -> set[Output]:
+        """Returns the outputs whose values `sort` needs to check these."""
+        return {*outputs, *(moment for output in outputs for moment in self._moments_of(output))}
 
-    def sort(self, values: Values) -> Verdicts:
-        """Returns the outputs that are beyond the tolerance, each with its excuse or None."""
+    def sort(self, values: Values, real: Mapping[Output, float]) -> Verdicts:
+        """Returns the outputs that are beyond the tolerance, each with its excuse or None.
+
+        `real` has the errors of the compiled step. A trial has `values` for only some leaves of a tree, and
+        the error of the whole tree is taken to have fallen as theirs has.
+        """
         errors = {output: output.error(value) for output, value in values.items()}
         found: Verdicts = {output: None for output in values if errors[output] > self._tolerance}
         # A parameter's excuse depends on those of its moments.
@@ -78,13 +81,16 @@ class Excuses:
                 is_count = output.true.size == 1 and any(loop.name == "while" for _, loop in self._solutions)
                 found[output] = Excuse.COUNT if is_count and is_near else None
             elif np.isfinite(values[output][np.isfinite(output.true)]).all():
-                found[output] = self._excuse(output, values, errors, found)
+                tree = self._trees[output]
+                known = [leaf for leaf in tree if leaf in errors]
+                pooled = _pooled(real, tree) * ratio(_pooled(errors, known), _pooled(real, known))
+                found[output] = self._excuse(output, values, errors[output], pooled, found)
         return found
 
     def _excuse(
-        self, output: Output, values: Values, errors: Mapping[Output, float], found: Verdicts
+        self, output: Output, values: Values, error: float, pooled: float, found: Verdicts
     ) -> Excuse | None:
-        value, error, tree = values[output], errors[output], self._trees[output]
+        value, tree = values[output], self._trees[output]
         distance, whole = norm(value - output.true), math.hypot(*(leaf.size for leaf in tree))
         # The error of a typical element, beside the size of a typical element of the whole tree.
         beside = ratio(distance, whole) * math.sqrt(sum(leaf.true.size for leaf in tree) / value.size)
@@ -114,7 +120,6 @@ class Excuses:
             is_small = True
         elif is_small and is_noise:
             return Excuse.MINOR
-        pooled = math.hypot(*(errors[leaf] * leaf.size for leaf in tree if leaf.size))
         if error <= _ONE_LEAF * most and pooled <= most * whole:
             return Excuse.MINOR
         if self._is_residual(output, distance) or self._is_zero(output, distance):
@@ -180,6 +185,10 @@ class Excuses:
             if 10 * units * near < output.size or output.true.size > _FEW_ELEMENTS:
                 break
         return False
+
+
+def _pooled(errors: Mapping[Output, float], leaves: Sequence[Output]) -> float:
+    return math.hypot(*(errors[leaf] * leaf.size for leaf in leaves if leaf.size))
 
 
 def _results_of_loops(body: Body, outputs: Sequence[Output]) -> Iterator[tuple[Output, Node]]:

@@ -74,7 +74,8 @@ class LineSearch:
     """The trials of one step, which all run one executable.
 
     Args:
-      real: the errors of the compiled step, for the outputs that a trial must return.
+      real: the errors of the compiled step.
+      suspects: the outputs that are to be explained.
     """
 
     def __init__(
@@ -82,18 +83,20 @@ class LineSearch:
         wide: WideStep,
         inputs: Sequence[Value],
         real: Mapping[Output, float],
+        suspects: Sequence[Output],
         excuses: Excuses,
         most_trips: int,
     ) -> None:
         self._inputs, self._real, self._excuses, self._wide = inputs, real, excuses, wide
         self._most_trips = most_trips
-        needed = upstream(wide.body, list(real))
+        self._outputs = sorted(excuses.with_moments(suspects), key=lambda output: output.position)
+        needed = upstream(wide.body, self._outputs)
         nodes = [node for node in wide.rounding if node in needed]
         self._choices = [node for node in wide.choices if node in needed]
         self._lines: dict[Line, list[Node]] = {}
         for node in nodes:
             self._lines.setdefault(line_of(node), []).append(node)
-        self._program = WideProgram(wide, nodes, self._choices, outputs=[output.position for output in real])
+        self._program = WideProgram(wide, nodes, self._choices, outputs=[o.position for o in self._outputs])
         self._true_choices = self._program(inputs).records if self._choices else {}
         self._as_written = dict.fromkeys(nodes, OWN)
         self._first = self._trial(self._as_written)
@@ -103,7 +106,7 @@ class LineSearch:
         run = self._program(
             self._inputs, bits, {node: self._true_choices[node] for node in repeats}, self._most_trips
         )
-        return dict(zip(self._real, run.outputs, strict=True)), run.records
+        return dict(zip(self._outputs, run.outputs, strict=True)), run.records
 
     def _error(
         self, outputs: Sequence[Output], bits: Mapping[Node, int], repeats: Collection[Node] = ()
@@ -114,7 +117,7 @@ class LineSearch:
     def _trial(self, bits: Mapping[Node, int], repeats: Collection[Node] = ()) -> _TrialErrors:
         values, choices = self._values(bits, repeats)
         errors = {output: output.error(value) for output, value in values.items()}
-        failing = {output for output, excuse in self._excuses.sort(values).items() if not excuse}
+        failing = {output for output, excuse in self._excuses.sort(values, self._real).items() if not excuse}
         return _TrialErrors(errors, failing, _count_flips(self._true_choices, choices))
 
     def _widened(self, widths: Mapping[Line, int]) -> _TrialErrors:
