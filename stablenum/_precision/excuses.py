@@ -1,7 +1,7 @@
 """Tells which errors beyond the tolerance are no fault. Nearly every sound train step has some.
 
-The gradient of attention's key bias is exactly zero, so all of it is noise, and Adam scales that noise up to a
-whole update. Adam's first update is the sign of the gradient, which noise flips wherever that is near zero.
+The gradient of attention's key bias is exactly zero, so all of it is noise, and Adam scales that noise up to
+a whole update. Adam's first update is the sign of the gradient, which noise flips wherever that is near 0.
 """
 
 from __future__ import annotations
@@ -9,12 +9,15 @@ from __future__ import annotations
 import collections
 import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from stablenum._jaxpr import dataflow
+from stablenum._jaxpr.dataflow import Place
+from stablenum._jaxpr.nodes import Body, Node
 from stablenum._precision.nearby import Nearby
-from stablenum._precision.outputs import Output, inner, norm, ratio
+from stablenum._precision.outputs import Output, inner, norm, ratio, upstream
 from stablenum._step.roles import Role
 
 Values = Mapping[Output, np.ndarray]
@@ -23,15 +26,17 @@ _ONE_LEAF = 3
 # The weights are one of a dozen things that a layer rounds, and a single number's noise varies threefold.
 _AS_MUCH = 8
 _FEW_ELEMENTS = 64  # So few can all be small by chance, as the gradient of an output bias often is.
+_LAST_BITS = 2e-6  # Of float32: 16 units in the last place.
 
 
 class Excuse(enum.StrEnum):
     ZERO = "zero but for rounding"
     MINOR = "a small part of a tree that is sound as a whole"
-    MOMENT = "an optimizer's moment has twice the tolerance, since a square doubles the gradient's error"
+    MOMENT = "a second moment has twice the tolerance, since a square doubles the gradient's error"
     OPTIMIZER = "the optimizer scales up noise where the gradient is near zero"
     SENSITIVE = "rounding the weights alone moves it nearly as much"
     COMPENSATED = "another output carries what rounding has lost"
+    COUNT = "a loop that tests for convergence ends a little sooner or later"
     FLIPS = "rounding flips a few near ties, and no digits that matter are lost"
 
 
@@ -39,7 +44,8 @@ Verdicts = dict[Output, Excuse | None]
 
 
 class Excuses:
-    def __init__(self, outputs: Sequence[Output], nearby: Nearby, tolerance: float) -> None:
+    def __init__(self, body: Body, outputs: Sequence[Output], nearby: Nearby, tolerance: float) -> None:
+        self._body, self._solutions = body, list(_results_of_loops(body, outputs))
         self._nearby, self._tolerance = nearby, tolerance
         self.is_training = len(outputs) > 1 and any(output.from_gradient for output in outputs)
         trees, self._moments = collections.defaultdict(list), collections.defaultdict(list)
@@ -49,32 +55,49 @@ class Excuses:
                 self._moments[output.parameter].append(output)
         self._trees = {output: tree for tree in trees.values() for output in tree}
 
-    def witnesses(self, outputs: Sequence[Output]) -> set[Output]:
-        """Returns the outputs whose values `sort` needs to check these: their trees, and their moments'."""
-        moments = [
-            moment for o in outputs if o.role is Role.PARAMETER for moment in self._moments[o.parameter]
-        ]
-        return {leaf for output in (*outputs, *moments) for leaf in self._trees[output]}
+    def _moments_of(self, output: Output) -> list[Output]:
+        """Returns the optimizer's state for a parameter, or if paths do not tell, all of the same shape."""
+        if output.role is not Role.PARAMETER:
+            return []
+        named = [] if output.parameter is None else self._moments[output.parameter]
+        return named or [moment for moment in self._moments[None] if moment.true.shape == output.true.shape]
 
-    def sort(self, values: Values) -> Verdicts:
-        """Returns the outputs that are beyond the tolerance, each with its excuse or None."""
+    def with_moments(self, outputs: Sequence[Output]) -> set[Output]:
+        """Returns the outputs whose values `sort` needs to check these."""
+        return {*outputs, *(moment for output in outputs for moment in self._moments_of(output))}
+
+    def sort(self, values: Values, real: Mapping[Output, float]) -> Verdicts:
+        """Returns the outputs that are beyond the tolerance, each with its excuse or None.
+
+        `real` has the errors of the compiled step. A trial has `values` for only some leaves of a tree, and
+        the error of the whole tree is taken to have fallen as theirs has.
+        """
         errors = {output: output.error(value) for output, value in values.items()}
         found: Verdicts = {output: None for output in values if errors[output] > self._tolerance}
         # A parameter's excuse depends on those of its moments.
         for output in sorted(found, key=lambda output: output.role is Role.PARAMETER):
-            if output.is_float and np.isfinite(values[output][np.isfinite(output.true)]).all():
-                found[output] = self._excuse(output, values, errors, found)
+            if not output.is_float:
+                is_near = errors[output] <= 0.5 or norm(values[output] * 1.0 - output.true) <= 1
+                is_count = output.true.size == 1 and any(loop.name == "while" for _, loop in self._solutions)
+                found[output] = Excuse.COUNT if is_count and is_near else None
+            elif np.isfinite(values[output][np.isfinite(output.true)]).all():
+                tree = self._trees[output]
+                known = [leaf for leaf in tree if leaf in errors]
+                pooled = _pooled(real, tree) * ratio(_pooled(errors, known), _pooled(real, known))
+                found[output] = self._excuse(output, values, errors[output], pooled, found)
         return found
 
     def _excuse(
-        self, output: Output, values: Values, errors: Mapping[Output, float], found: Verdicts
+        self, output: Output, values: Values, error: float, pooled: float, found: Verdicts
     ) -> Excuse | None:
-        value, error, tree = values[output], errors[output], self._trees[output]
+        value, tree = values[output], self._trees[output]
         distance, whole = norm(value - output.true), math.hypot(*(leaf.size for leaf in tree))
         # The error of a typical element, beside the size of a typical element of the whole tree.
         beside = ratio(distance, whole) * math.sqrt(sum(leaf.true.size for leaf in tree) / value.size)
         is_small = beside <= self._tolerance
-        moments = self._moments[output.parameter] if output.role is Role.PARAMETER else []
+        moments = self._moments_of(output)
+        if (is_lost := self._is_lost(output, value)) and self._is_compensated(output, values):
+            return Excuse.COMPENSATED
         if (is_small and error > 1e5) or any(found.get(moment) is Excuse.ZERO for moment in moments):
             return Excuse.ZERO
         if (
@@ -83,12 +106,11 @@ class Excuses:
             and self._only_decays(output, distance)
         ):
             return Excuse.ZERO
-        if self._is_lost(output, value):
-            if self._is_compensated(output, values):
-                return Excuse.COMPENSATED
+        if is_lost:
             return Excuse.ZERO if self._is_zero(output, distance) else None
 
-        most = self._tolerance * (2 if output.role is Role.OPTIMIZER else 1)
+        is_square = output.role is Role.OPTIMIZER and output.from_gradient and output.true.real.min() >= 0
+        most = self._tolerance * (2 if is_square else 1)
         if error <= most:
             return Excuse.MOMENT
         is_noise = not self._is_biased(output, value, error)
@@ -98,10 +120,9 @@ class Excuses:
             is_small = True
         elif is_small and is_noise:
             return Excuse.MINOR
-        pooled = math.hypot(*(errors[leaf] * leaf.size for leaf in tree if leaf.size))
         if error <= _ONE_LEAF * most and pooled <= most * whole:
             return Excuse.MINOR
-        if self._is_zero(output, distance):
+        if self._is_residual(output, distance) or self._is_zero(output, distance):
             return Excuse.ZERO
         if self.is_training and (is_small or not output.from_gradient or value.size <= _FEW_ELEMENTS):
             moves = (self._nearby.by_rounded_weights(output, seed) for seed in range(2))
@@ -137,6 +158,15 @@ class Excuses:
         )
         return moment.from_gradient and is_noise
 
+    def _is_residual(self, output: Output, distance: float) -> bool:
+        """A solver stops short of the zero in float64 too. The last bits of its answer decide the rest."""
+        near = {
+            loop
+            for solution, loop in self._solutions
+            if solution is not output and distance <= _LAST_BITS * solution.magnitude
+        }
+        return bool(near) and output.updates is None and not near.isdisjoint(upstream(self._body, [output]))
+
     def _is_zero(self, output: Output, distance: float) -> bool:
         """An output is zero but for rounding if float64 gives noise too, or the inputs' last bits make it.
 
@@ -146,7 +176,7 @@ class Excuses:
         size = min(output.size, output.magnitude)
         if size <= 1e-5 * distance and (not size or self._nearby.by_float64_noise(output) >= size / 10):
             return True
-        # A solver leaves its answer some units in the last place from the zero. In half precision that is far.
+        # A solver leaves its answer some units in the last place off. In half precision that would be far.
         units = 16 if self._nearby.has_only_wide_inputs else 2
         for seed in range(3):  # A single number may move little by chance.
             near = self._nearby.by_last_bits(output, seed)
@@ -155,3 +185,24 @@ class Excuses:
             if 10 * units * near < output.size or output.true.size > _FEW_ELEMENTS:
                 break
         return False
+
+
+def _pooled(errors: Mapping[Output, float], leaves: Sequence[Output]) -> float:
+    return math.hypot(*(errors[leaf] * leaf.size for leaf in leaves if leaf.size))
+
+
+def _results_of_loops(body: Body, outputs: Sequence[Output]) -> Iterator[tuple[Output, Node]]:
+    """Yields the float outputs that a loop returns, as a solver does its answer, each with that loop."""
+
+    def outside(place: Place) -> list[Place]:
+        return [] if place.producer and place.producer.is_loop else dataflow.passed_from(place)
+
+    for output in outputs:
+        for place in dataflow.backward([Place(body, body.outvars[output.position])], outside):
+            if (
+                place.producer
+                and place.producer.is_loop
+                and output.is_float
+                and output.role is not Role.PARAMETER
+            ):
+                yield output, place.producer

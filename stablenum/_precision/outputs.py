@@ -8,13 +8,13 @@ import itertools
 import math
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
 from stablenum._jaxpr import dataflow
-from stablenum._jaxpr.nodes import Aval, Node, Value
+from stablenum._jaxpr.dataflow import Place
+from stablenum._jaxpr.nodes import Aval, Body, Node, Value
 from stablenum._primitives import Kind
 from stablenum._step.roles import Role, Roles, is_key
 from stablenum._step.traced import TracedStep
@@ -79,12 +79,10 @@ class Output:
         return norm(self.true)
 
     def error(self, value: np.ndarray) -> float:
-        """Integers may be labels, so for them it is at most the share of the elements that differ."""
         difference = value - self.true.astype(np.result_type(self.true, float), copy=False)
         if not np.isfinite(difference).all() and (np.isfinite(self.true) & ~np.isfinite(value)).any():
             return math.inf
-        error = ratio(norm(difference), self.size)
-        return error if self.is_float else min(error, float(np.mean(difference != 0)))
+        return ratio(norm(difference), self.size)
 
 
 def describe(
@@ -93,40 +91,38 @@ def describe(
     avals = [atom.aval for atom in step.body.outvars]
     compared = [j for j in step.heeded if true[j].size and not is_key(avals[j])]
     outputs = [Output(j, step.results.paths[j], avals[j].dtype, true[j]) for j in compared]
-    sums = _Sums().run(step.body, [frozenset([i]) for i in range(len(inputs))])
+    sums = _Terms().run(step.body, [frozenset([i]) for i in range(len(inputs))])
     by_name: dict[str, list[int]] = {}
     for i in roles.positions(Role.PARAMETER):
         by_name.setdefault(step.input_paths[i].rpartition("/")[2], []).append(i)
     for output in filter(lambda output: output.is_float, outputs):
         j = output.position
         output.from_gradient = j in roles.from_gradient
+        alike = (i for i in sums[j] if inputs[i].shape == true[j].shape and inputs[i].dtype == output.dtype)
+        guess = roles.updates.get(j) if output.from_gradient else None
+        _find_input(output, [i for i in alike if _is_state(step, roles, i, j)], guess, inputs)
+        output.role = None if output.updates is None else roles.of[output.updates]
         if output.from_gradient:
             _find_parameter(output, step.input_paths, by_name.get(output.path.rpartition("/")[2], []))
-        if output.from_gradient and j in roles.updates:
-            output.updates = roles.updates[j]
-        else:
-            # `x + small` is no update of x unless x looks like state. It may be a residual layer, or a series.
-            fitting = (
-                i for i in sums[j] if inputs[i].shape == true[j].shape and inputs[i].dtype == output.dtype
-            )
-            changes = {
-                i: norm(true[j] - np.asarray(inputs[i])) for i in fitting if _is_state(step, roles, i, j)
-            }
-            near = [i for i in changes if changes[i] < norm(true[j])]
-            output.updates = min(near, key=changes.__getitem__, default=None)
-        if output.updates is not None:
-            output.role, output.before = roles.of[output.updates], np.asarray(inputs[output.updates])
     return outputs
 
 
+def _find_input(output: Output, terms: Iterable[int], guess: int | None, inputs: Sequence[Value]) -> None:
+    """Takes the nearest of the inputs that it adds to. The flow alone can take a momentum for it."""
+    changes = {i: norm(output.true - np.asarray(inputs[i])) for i in {*terms, guess} if i is not None}
+    to_beat = output.magnitude if guess is None else changes[guess] / 10
+    output.updates = min((i for i in changes if changes[i] < to_beat), key=changes.__getitem__, default=guess)
+    output.before = 0.0 if output.updates is None else np.asarray(inputs[output.updates])
+
+
 def _is_state(step: TracedStep, roles: Roles, i: int, j: int) -> bool:
+    """`x + small` is no update of x unless x looks like state. It may be a residual layer, or a series."""
     path, paths = step.input_paths[i], step.results.paths
     if _STATE_NAMES.search(path) or path == paths[j] or roles.of[i] in (Role.STATE, Role.OPTIMIZER):
         return True
     tail = path.partition("/")[2]
-    return len(paths) > 1 and (
-        i == j or roles.updates.get(j) == i or (bool(tail) and paths[j].endswith(f"/{tail}"))
-    )
+    shares_name = bool(tail) and paths[j].endswith(f"/{tail}")
+    return len(paths) > 1 and (i == j or shares_name or i in roles.updates.values())
 
 
 def _find_parameter(output: Output, paths: Sequence[str], candidates: Sequence[int]) -> None:
@@ -136,12 +132,32 @@ def _find_parameter(output: Output, paths: Sequence[str], candidates: Sequence[i
         i: sum(itertools.takewhile(bool, map(operator.eq, own, paths[i].split("/")[::-1])))
         for i in candidates
     }
-    if shared:
-        output.parameter = max(shared, key=shared.__getitem__)
-        output.tree = "/".join(own[shared[output.parameter] :][::-1])
+    best = max(shared, key=shared.__getitem__, default=None)
+    ending = own[: 1 if best is None else shared[best]]
+    is_numbered = all(map(str.isdigit, ending))
+    # Keras keeps all moments in one list, whose numbers are not those of the parameters.
+    if best is not None and not (is_numbered and output.role is Role.OPTIMIZER):
+        output.parameter = best
+    if output.parameter is not None or (is_numbered and len(own) > 2):
+        output.tree = "/".join(own[len(ending) :][::-1])
 
 
-class _Sums(dataflow.Forward[frozenset[int]]):
+def upstream(body: Body, outputs: Sequence[Output]) -> set[Node | None]:
+    """Returns the nodes on which these outputs depend, with the loops and calls that they come out of."""
+
+    def before(place: Place) -> list[Place]:
+        if (node := place.producer) is None or node.is_call:
+            return dataflow.passed_from(place)
+        if node.name == "while":
+            return [*dataflow.passed_from(place), Place(node.bodies[0], node.bodies[0].outvars[0])]
+        steering = dataflow.operands(node)[: node.name == "cond"]
+        return [*dataflow.passed_from(place), *steering] if node.bodies else dataflow.operands(node)
+
+    ends = (Place(body, body.outvars[output.position]) for output in outputs)
+    return {place.producer for place in dataflow.backward(ends, before)}
+
+
+class _Terms(dataflow.Forward[frozenset[int]]):
     """Finds the inputs that are a term of each value, perhaps scaled, cast or clipped."""
 
     def constant(self, value: Value, aval: Aval) -> frozenset[int]:
@@ -156,7 +172,4 @@ class _Sums(dataflow.Forward[frozenset[int]]):
         sizes = [math.prod(getattr(atom.aval, "shape", ())) for atom in node.eqn.invars]
         is_scaling = node.name in ("mul", "div") and (min(sizes) < max(sizes) or max(sizes) == 1)
         passes = is_scaling or node.op.copies or node.name in ("add", "add_any", "sub", "scatter-add", "rem")
-        passes &= (
-            all(jnp.issubdtype(var.aval.dtype, jnp.inexact) for var in node.eqn.outvars) if passes else False
-        )
         return [self.join(facts) if passes else frozenset()] * len(node.eqn.outvars)

@@ -9,13 +9,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from stablenum._jaxpr import dataflow
-from stablenum._jaxpr.dataflow import Place
 from stablenum._jaxpr.nodes import Node, Value
 from stablenum._precision.excuses import Excuses, Values
-from stablenum._precision.outputs import Output
+from stablenum._precision.outputs import Output, upstream
 from stablenum._precision.result import percent
-from stablenum._wide import WideProgram, WideStep, operations
+from stablenum._wide import WideProgram, WideStep
 from stablenum._wide.operations import DOUBLE, OWN, SINGLE
 from stablenum._wide.run import Line, Records, line_of
 
@@ -49,7 +47,7 @@ class Culprit(NamedTuple):
     flips: Flips | None
 
 
-class _Trial(NamedTuple):
+class _TrialErrors(NamedTuple):
     errors: Mapping[Output, float]
     failing: set[Output]
     flips: list[Flips]
@@ -76,7 +74,8 @@ class LineSearch:
     """The trials of one step, which all run one executable.
 
     Args:
-      real: the errors of the compiled step, for the outputs that a trial must return.
+      real: the errors of the compiled step.
+      suspects: the outputs that are to be explained.
     """
 
     def __init__(
@@ -84,18 +83,20 @@ class LineSearch:
         wide: WideStep,
         inputs: Sequence[Value],
         real: Mapping[Output, float],
+        suspects: Sequence[Output],
         excuses: Excuses,
         most_trips: int,
     ) -> None:
         self._inputs, self._real, self._excuses, self._wide = inputs, real, excuses, wide
         self._most_trips = most_trips
-        upstream = _upstream(wide, list(real))
-        nodes = [node for node in wide.rounding if node in upstream]
-        self._choices = [node for node in wide.choices if node in upstream]
+        self._outputs = sorted(excuses.with_moments(suspects), key=lambda output: output.position)
+        needed = upstream(wide.body, self._outputs)
+        nodes = [node for node in wide.rounding if node in needed]
+        self._choices = [node for node in wide.choices if node in needed]
         self._lines: dict[Line, list[Node]] = {}
         for node in nodes:
             self._lines.setdefault(line_of(node), []).append(node)
-        self._program = WideProgram(wide, nodes, self._choices, outputs=[output.position for output in real])
+        self._program = WideProgram(wide, nodes, self._choices, outputs=[o.position for o in self._outputs])
         self._true_choices = self._program(inputs).records if self._choices else {}
         self._as_written = dict.fromkeys(nodes, OWN)
         self._first = self._trial(self._as_written)
@@ -105,7 +106,7 @@ class LineSearch:
         run = self._program(
             self._inputs, bits, {node: self._true_choices[node] for node in repeats}, self._most_trips
         )
-        return dict(zip(self._real, run.outputs, strict=True)), run.records
+        return dict(zip(self._outputs, run.outputs, strict=True)), run.records
 
     def _error(
         self, outputs: Sequence[Output], bits: Mapping[Node, int], repeats: Collection[Node] = ()
@@ -113,22 +114,22 @@ class LineSearch:
         values, _ = self._values(bits, repeats)
         return max(output.error(values[output]) for output in outputs)
 
-    def _trial(self, bits: Mapping[Node, int], repeats: Collection[Node] = ()) -> _Trial:
+    def _trial(self, bits: Mapping[Node, int], repeats: Collection[Node] = ()) -> _TrialErrors:
         values, choices = self._values(bits, repeats)
         errors = {output: output.error(value) for output, value in values.items()}
-        failing = {output for output, excuse in self._excuses.sort(values).items() if not excuse}
-        return _Trial(errors, failing, _count_flips(self._true_choices, choices))
+        failing = {output for output, excuse in self._excuses.sort(values, self._real).items() if not excuse}
+        return _TrialErrors(errors, failing, _count_flips(self._true_choices, choices))
 
-    def _widened(self, widths: Mapping[Line, int]) -> _Trial:
+    def _widened(self, widths: Mapping[Line, int]) -> _TrialErrors:
         wider = {node: bits for line, bits in widths.items() for node in self._lines[line]}
         return self._trial(self._as_written | wider) if wider else self._first
 
     def _reproduced(self, outputs: Sequence[Output]) -> list[Output]:
-        """The compiler rounds a little otherwise, so an error near the tolerance may fall on its other side."""
+        """The compiler rounds a little differently, so an error near the tolerance may be within it here."""
         return [o for o in outputs if o in self._first.failing or self._first.errors[o] >= self._real[o] / 3]
 
     def flips(self, outputs: Sequence[Output]) -> tuple[list[Output], Flips | None]:
-        """Returns the outputs that are sound once each choice is made as in float64, and the choice at fault."""
+        """Returns the outputs that are sound with the choices of float64, and the responsible choice."""
         if not self._first.flips:
             return [], None
         repeated = self._trial(self._as_written, self._choices)
@@ -155,7 +156,7 @@ class LineSearch:
         while failing and len(widths) < min(_MOST_LINES, len(self._lines)):
             left = [line for line in self._lines if line not in widths]
             line = worst_of(left, functools.partial(self._error_of_lines, failing), now.worst(failing))
-            widths[line] = SINGLE if any(map(self._is_below_single, self._lines[line])) else DOUBLE
+            widths[line] = SINGLE if any(map(self._wide.is_below_single, self._lines[line])) else DOUBLE
             now = self._widened(widths)
             failing = [output for output in outputs if output in now.failing]
             if failing and widths[line] == SINGLE:
@@ -174,8 +175,8 @@ class LineSearch:
         for line, without in trials.items():
             harmed = self._harmed(outputs, without, now)
             worst = [max(harmed, key=without.errors.__getitem__)]
-            upstream = _upstream(self._wide, worst)
-            nodes = [node for node in self._lines[line] if node in upstream]
+            needed = upstream(self._wide.body, worst)
+            nodes = [node for node in self._lines[line] if node in needed]
             node = worst_of(nodes, functools.partial(self._error_of_nodes, worst), without.worst(worst))
             through = flips if all(output in flipped for output in harmed) else None
             found.append(Culprit(line, node, widths[line], without.worst(harmed), now.worst(harmed), through))
@@ -183,7 +184,7 @@ class LineSearch:
         order = list(self._as_written)
         return sorted(found, key=lambda culprit: (-float(f"{culprit.before:.2g}"), order.index(culprit.node)))
 
-    def _harmed(self, outputs: Sequence[Output], without: _Trial, now: _Trial) -> list[Output]:
+    def _harmed(self, outputs: Sequence[Output], without: _TrialErrors, now: _TrialErrors) -> list[Output]:
         """Returns the outputs that are sound `now` and not `without` a line, or at least twice as good."""
         failing = (
             self._reproduced(outputs) if without is self._first else without.failing.intersection(outputs)
@@ -196,9 +197,6 @@ class LineSearch:
             > now.errors[output] * (1 if output in without.failing - now.failing else 2)
         ]
 
-    def _is_below_single(self, node: Node) -> bool:
-        return operations.width(node) < SINGLE or bool(operations.product_bits(node, self._wide.platform))
-
     def _error_of_nodes(self, outputs: Sequence[Output], nodes: Sequence[Node]) -> float:
         return self._error(outputs, dict.fromkeys(nodes, OWN))
 
@@ -210,27 +208,15 @@ class LineSearch:
         real, imitated = max(self._real[output] for output in outputs), self._first.worst(outputs)
         if not imitated / 2 <= real <= 2 * imitated:
             yield (
-                f"The compiled step is off by {percent(real)}, but by {percent(imitated)} when each operation "
-                "rounds as it is written, which is how lines are tried. A compiler may reorder or fuse operations."
+                f"The compiled step is off by {percent(real)}, but by {percent(imitated)} when each "
+                "operation rounds as it is written, which is how lines are tried. A compiler may reorder or "
+                "fuse operations."
             )
         if self._left:
             yield (
-                f"The error is spread over many lines. With the worst {self._left[0]} computed wider it is still "
-                f"{percent(self._left[1])}, so the step as a whole needs a wider dtype."
+                f"The error is spread over many lines. With the worst {self._left[0]} computed wider it is "
+                f"still {percent(self._left[1])}, so the step as a whole needs a wider dtype."
             )
-
-
-def _upstream(wide: WideStep, outputs: Sequence[Output]) -> set[Node | None]:
-    def before(place: Place) -> list[Place]:
-        if (node := place.producer) is None or node.is_call:
-            return dataflow.passed_from(place)
-        if node.name == "while":
-            return [*dataflow.passed_from(place), Place(node.bodies[0], node.bodies[0].outvars[0])]
-        steering = dataflow.operands(node)[: node.name == "cond"]
-        return [*dataflow.passed_from(place), *steering] if node.bodies else dataflow.operands(node)
-
-    ends = (Place(wide.body, wide.body.outvars[output.position]) for output in outputs)
-    return {place.producer for place in dataflow.backward(ends, before)}
 
 
 def _count_flips(true: Records, rounded: Records) -> list[Flips]:
