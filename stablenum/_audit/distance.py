@@ -22,7 +22,7 @@ from stablenum._tree import is_inexact
 FAR = float(np.finfo(np.float32).max)
 
 
-class Reading(NamedTuple):
+class Nearness(NamedTuple):
     """How near a group of hazards is to failing.
 
     Attributes:
@@ -37,13 +37,13 @@ class Reading(NamedTuple):
 def program(step: TracedStep, groups: Sequence[Sequence[Hazard]], moved: Sequence[int]) -> Any:
     """Returns a jitted `(group, arrays) -> (reading, gradients)`, with respect to the inputs at `moved`."""
 
-    def distance(values: list[jax.Array], group: jax.Array, arrays: list[Any]) -> tuple[jax.Array, Reading]:
+    def distance(values: list[jax.Array], group: jax.Array, arrays: list[Any]) -> tuple[jax.Array, Nearness]:
         given = dict(zip(moved, values, strict=True))
         distances = _Distances(step.body, groups, group)
         distances.run(step.body, [given.get(i, x) for i, x in enumerate(arrays)])
         return distances.state.distance, distances.state
 
-    def distance_and_gradients(group: jax.Array, arrays: list[Any]) -> tuple[Reading, list[jax.Array]]:
+    def distance_and_gradients(group: jax.Array, arrays: list[Any]) -> tuple[Nearness, list[jax.Array]]:
         gradients, reading = jax.grad(distance, has_aux=True)([arrays[i] for i in moved], group, arrays)
         return reading, gradients
 
@@ -74,7 +74,7 @@ class _Distances(Evaluator):
     """Runs what the hazards depend on, with no side effect, and with zeros for the step's own gradients."""
 
     def __init__(self, body: Body, groups: Sequence[Sequence[Hazard]], group: jax.Array) -> None:
-        super().__init__(Reading(jnp.float32(FAR), jnp.float32(0)))
+        super().__init__(Nearness(jnp.float32(FAR), jnp.float32(0)))
         self.group = group
         self.hazards: dict[Node, list[tuple[int, Hazard]]] = {}
         for number, hazards in enumerate(groups):
@@ -126,7 +126,7 @@ class _Distances(Evaluator):
             gaps, is_chosen = _gaps(hazard, boxes), self.group == number
             nearest = jnp.min(jnp.where(is_chosen & (gaps > 0), gaps, FAR), initial=FAR)
             hits = jnp.sum(is_chosen & (gaps <= 0), dtype=jnp.float32)
-            self.state = Reading(jnp.minimum(self.state.distance, nearest), self.state.hits + hits)
+            self.state = Nearness(jnp.minimum(self.state.distance, nearest), self.state.hits + hits)
         return bind(node.eqn, boxes)
 
     def merge(self, axes: tuple[Any, ...]) -> None:
@@ -134,7 +134,7 @@ class _Distances(Evaluator):
             distance, hits = vary(self.state)
             is_nearest = distance == lax.pmin(lax.stop_gradient(distance), axes)
             share = is_nearest / lax.psum(is_nearest.astype(jnp.float32), axes)
-            self.state = Reading(lax.psum(share * distance, axes), lax.psum(hits, axes))
+            self.state = Nearness(lax.psum(share * distance, axes), lax.psum(hits, axes))
 
 
 def _gaps(hazard: Hazard, operands: list[Any]) -> jax.Array:

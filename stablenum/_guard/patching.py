@@ -25,6 +25,7 @@ from stablenum._replay.clock import Clock, OutOfTime
 from stablenum._replay.host.control import is_long_run
 from stablenum._replay.search import as_at_the_call
 from stablenum._report.diagnosis import Action
+from stablenum._report.hints import STABILIZE_COULD_NOT_TELL
 from stablenum._report.origin import Origin
 from stablenum._report.report import Report
 from stablenum._report.trial import Trial
@@ -49,6 +50,7 @@ def trial_of(
     obstacles = {
         "the step has side effects": traced.has_side_effects or bool(traced.refs.positions),
         "the step runs on several processes": clock.mesh is not None,
+        "sn.stabilize has already searched for this derivative": STABILIZE_COULD_NOT_TELL in origin.fixes,
         "the step is a long loop": is_long_run(traced.body),
         f"the step's inputs have over {_MOST_ELEMENTS:,} elements": elements > _MOST_ELEMENTS,
     }

@@ -24,6 +24,12 @@ Atom = Any  # A variable or a literal of a jaxpr.
 Aval = Any  # An abstract value, which is a `ShapedArray` unless it is a token.
 Value = Any  # An array, a tracer or a Python number.
 
+# The names that `stabilize` puts on equations: on all that it wraps, and on the `cond` that may repair them.
+STABILIZE, REPAIR_SCOPE = "stabilize", "stablenum_repair"
+# The `cond` in which `stabilize` looks for limits counts as one operation of this name. It runs thousands of
+# derivatives at other arguments, and none of their NaNs is the user's.
+SEARCH_SCOPE = "stablenum_search"
+
 
 def variables(atoms: Sequence[Atom]) -> list[Atom]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
@@ -120,9 +126,11 @@ class Node:
     def parent(self) -> Node | None:
         return self.home.parent
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
-        return self.eqn.primitive.name
+        name = self.eqn.primitive.name
+        is_search = name == "cond" and _compat.name_stack(self.eqn)[-1:] == [(SEARCH_SCOPE, False)]
+        return SEARCH_SCOPE if is_search else name
 
     @functools.cached_property
     def op(self) -> Op:

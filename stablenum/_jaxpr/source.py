@@ -186,6 +186,8 @@ def scope(node: Node | None) -> str:
                 continue
             if name.startswith(MODULE_SCOPE):
                 names = [name.removeprefix(MODULE_SCOPE)]
+            elif name.startswith("stablenum_"):  # The user knows none of our own scopes.
+                continue
             elif name not in _REMAT_SCOPES and "->" not in name:  # `einsum` names a scope for its formula.
                 names.append(name)
     return "/".join(names)

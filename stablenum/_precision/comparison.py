@@ -124,7 +124,7 @@ class Comparison:
 
 
 def _representatives(failing: Sequence[Output], errors: Mapping[Output, float]) -> list[Output]:
-    """Picks the outputs that trials compute: of each large tree the worst leaves, and some from all depths."""
+    """Picks the outputs that trials compute: the worst leaves of a large tree, and some from all depths."""
     trees: dict[object, list[Output]] = {}
     for output in failing:
         trees.setdefault(output if output.tree is None else output.tree, []).append(output)

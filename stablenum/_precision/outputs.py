@@ -91,7 +91,7 @@ def describe(
     avals = [atom.aval for atom in step.body.outvars]
     compared = [j for j in step.heeded if true[j].size and not is_key(avals[j])]
     outputs = [Output(j, step.results.paths[j], avals[j].dtype, true[j]) for j in compared]
-    sums = _Terms().run(step.body, [frozenset([i]) for i in range(len(inputs))])
+    sums = _Summands().run(step.body, [frozenset([i]) for i in range(len(inputs))])
     by_name: dict[str, list[int]] = {}
     for i in roles.positions(Role.PARAMETER):
         by_name.setdefault(step.input_paths[i].rpartition("/")[2], []).append(i)
@@ -157,7 +157,7 @@ def upstream(body: Body, outputs: Sequence[Output]) -> set[Node | None]:
     return {place.producer for place in dataflow.backward(ends, before)}
 
 
-class _Terms(dataflow.Forward[frozenset[int]]):
+class _Summands(dataflow.Forward[frozenset[int]]):
     """Finds the inputs that are a term of each value, perhaps scaled, cast or clipped."""
 
     def constant(self, value: Value, aval: Aval) -> frozenset[int]:

@@ -9,14 +9,14 @@ import math
 import pathlib
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from stablenum import _compat
 from stablenum._jaxpr import source
-from stablenum._jaxpr.nodes import Node, variables
+from stablenum._jaxpr.nodes import REPAIR_SCOPE, STABILIZE, Node, variables
 from stablenum._jaxpr.phases import is_differentiated
 from stablenum._jaxpr.sites import Site
 from stablenum._jaxpr.source import Frame
@@ -82,6 +82,7 @@ def describe(replay: Replay, fault: Fault) -> Origin:
         is_differentiated=bool(node and not is_input and is_differentiated(node)),
         iteration=iteration[-1] if iteration else 0,
         own_rule=backward and replay.phases.is_in_users_rule(node),
+        repair=repair_of(node),
         has_optimizer=replay.has_optimizer,
         tests_gradients=replay.tests_gradients,
     )
@@ -96,7 +97,7 @@ def describe(replay: Replay, fault: Fault) -> Origin:
         )
     if inner := library_line(library):
         details["Inside"] = inner
-    if fault.became_nan_at and value == value:
+    if fault.became_nan_at and value == value and facts.repair != "left":
         details["Spread"] = "became NaN" + at(replay, fault.became_nan_at)
     return Origin(
         file=user and user.file,
@@ -122,6 +123,12 @@ def describe(replay: Replay, fault: Fault) -> Origin:
         kind=diagnosis.kind,
         fixes=diagnosis.fixes,
     )
+
+
+def repair_of(node: Node | None) -> Literal["", "around", "left"]:
+    """Tells how `stabilize` stands to an operation, as `Facts.repair` has it."""
+    names = {entry for level in (node.lineage() if node else ()) for entry in _compat.name_stack(level.eqn)}
+    return "left" if (REPAIR_SCOPE, False) in names else "around" if (STABILIZE, True) in names else ""
 
 
 def library_line(library: Sequence[Frame]) -> str | None:

@@ -20,7 +20,7 @@ from stablenum._jaxpr.sites import Site
 from stablenum._replay import clock
 from stablenum._replay.clock import Clock, OutOfTime
 from stablenum._replay.compiled import steering
-from stablenum._replay.describe import Fault, at, describe
+from stablenum._replay.describe import Fault, at, describe, repair_of
 from stablenum._replay.findings import CompiledFindings, Findings, HostFindings
 from stablenum._replay.host.control import SHORT_STEP, is_long_run
 from stablenum._replay.host.kernels import Kernels
@@ -279,6 +279,10 @@ class OriginSearch:
         missed, extra = self._differences(findings)
         # A fault that only the replay has explains nothing.
         faults = [] if (missed or extra) and len(missed) == len(failed) else findings.faults()
+        # `stabilize` would have repaired these slopes, had the value been finite.
+        faults.sort(
+            key=lambda f: repair_of(f.site.node) == "around" and replay.phases.is_backward(f.site.node)
+        )
         origins = tuple(describe(replay, fault) for fault in faults)
         log = self._log_around(faults[0]) if faults else None
         if log and (lanes := [lane for lane in log.lanes if set(lane) <= set(origins[0].index or ())]):

@@ -273,7 +273,11 @@ def explain(facts: Facts) -> Diagnosis:
             found = found._replace(kind=Cause.UNDERFLOW, words=f"{found.words}, where the 0 is an underflow")
         elif source.how == "lost constant" and not facts.in_optimizer:
             found = found._replace(fixes=(hints.for_lost_constant(source), *found.fixes))
-    if facts.is_differentiated and not facts.own_rule and found.kind in _MAY_STABILIZE:
+    if facts.repair == "left" and facts.backward and found.kind in _MAY_STABILIZE:
+        found = found._replace(fixes=(hints.STABILIZE_COULD_NOT_TELL,))
+    elif facts.repair and facts.backward and found.kind in _MAY_STABILIZE:
+        found = found._replace(fixes=(hints.STABILIZE_NEEDS_A_VALUE,))
+    elif not facts.repair and facts.is_differentiated and not facts.own_rule and found.kind in _MAY_STABILIZE:
         is_only_the_slope = found.kind is Cause.SINGULAR_DERIVATIVE
         found = found._replace(fixes=(*found.fixes, hints.try_stabilize(is_only_the_slope)))
     return found

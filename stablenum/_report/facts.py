@@ -55,6 +55,8 @@ class Facts:
       entry: the full name of the library function that the user called.
       primal: for a backward operation, the primitive or the function that is being differentiated.
       own_rule: whether the operation is in a derivative rule that the user wrote.
+      repair: "left" for an operation whose NaN `stabilize` could not repair, "around" for any other in a
+        function that it wraps.
       peak: log2 of the true magnitude of a sum, where the replay measured it.
       sizes: for a gather, those of the axes that it indexes.
       source: where the zero or the negative operand came from.
@@ -75,6 +77,7 @@ class Facts:
     backward: bool = False
     primal: str | None = None
     own_rule: bool = False
+    repair: Literal["", "around", "left"] = ""
     peak: float | None = None
     argument: str = ""
     sizes: tuple[int, ...] = ()

@@ -210,6 +210,18 @@ def for_lost_constant(source: OperandSource) -> Fix:
     return Fix(Action.WIDEN, text)
 
 
+STABILIZE_COULD_NOT_TELL = Fix(
+    Action.REWRITE,
+    "sn.stabilize could not tell what the derivative is at this line, so it left the NaN. Write the formula "
+    "as a series near this point, give it a jax.custom_jvp, or compute it in float64.",
+)
+STABILIZE_NEEDS_A_VALUE = Fix(
+    Action.LOOK_ELSEWHERE,
+    "sn.stabilize repairs a derivative only where the function's value is finite, and here it is not. "
+    "Return the loss from the step, and the report will trace that.",
+)
+
+
 def try_stabilize(is_backward: bool) -> Fix:
     start = "Or try" if is_backward else "If the loss is finite and only its gradient is not, try"
     return Fix(Action.STABILIZE, f"{start} differentiating sn.stabilize(loss), which needs no other edit.")

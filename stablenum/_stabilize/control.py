@@ -37,8 +37,9 @@ class PairedControl(Rerun):
     def counts(self) -> Counts:
         return self.state[0]
 
-    def _count(self, **flags: jax.Array) -> None:
-        added = {name: getattr(self.counts, name) + x.sum(dtype=jnp.int32) for name, x in flags.items()}
+    def _count(self, **terms: jax.Array) -> None:
+        totals = self.counts._asdict()
+        added = {name: totals[name] + x.sum(dtype=totals[name].dtype) for name, x in terms.items()}
         self.state = self.counts._replace(**added), None
 
     def seal(self, box: Box) -> Box:

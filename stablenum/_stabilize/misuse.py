@@ -11,10 +11,8 @@ import jax
 
 from stablenum import _compat
 from stablenum._jaxpr import source
-from stablenum._jaxpr.nodes import Body
+from stablenum._jaxpr.nodes import STABILIZE, Body
 from stablenum._step.flatten import Layout
-
-TRANSFORM = "stabilize"
 
 
 def _is_derivative(body: Body) -> bool:
@@ -30,7 +28,7 @@ def check_order(body: Body, arrays: Sequence[jax.Array]) -> None:
     if any(map(_compat.is_being_differentiated, arrays)):
         return
     transforms = {name for node in body.walk() for name in source.transformations(node)}
-    if TRANSFORM in transforms:
+    if STABILIZE in transforms:
         return
     if _is_derivative(body):
         raise TypeError(

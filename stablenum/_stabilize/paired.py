@@ -62,7 +62,7 @@ class PairedRerun(PairedControl):
         for i in self._traced.slopes(node):
             if isinstance(slope := boxes[i], Paired) and self._traced.may_be_singular(node, i):
                 flat_here[i] = products.singular(node, i, slope.here)
-                flat_near[i] = self._still_flat(node, slope, boxes[1 - i], flat_here[i])
+                flat_near[i] = self._still_flat(node, slope, boxes[1 - i], flat_here[i], i)
         at_point = self._rounded(node, self._apply(node, list(map(here, boxes)), flat_here))
         if self._settings.follows_masks:
             return list(map(Paired, at_point, self._masked(node, boxes)))
@@ -93,7 +93,9 @@ class PairedRerun(PairedControl):
         (out,) = bind_promoted(node, operands)
         return [products.without(out * np.nan, functools.reduce(operator.or_, is_zero, jnp.array(False)))]
 
-    def _still_flat(self, node: Node, slope: Paired, tangent: Box, is_singular: jax.Array) -> jax.Array:
+    def _still_flat(
+        self, node: Node, slope: Paired, tangent: Box, is_singular: jax.Array, position: int
+    ) -> jax.Array:
         """Tells which elements of a slope count as zero nearby too."""
         stays = (slope.near == slope.here) | (jnp.isnan(slope.near) & jnp.isnan(slope.here))
         is_met: jax.Array | bool = True
@@ -102,7 +104,12 @@ class PairedRerun(PairedControl):
             if self._settings.follows_masks:
                 is_met = widen(near(tangent)) != 0
         # A NaN may be far outside its domain, and enter it at some large step, so it is not counted on.
-        self._count(needed=is_singular & ~stays & is_met, moved=is_singular & ~stays & ~jnp.isnan(slope.here))
+        needed = is_singular & ~stays & is_met
+        self._count(needed=needed, moved=is_singular & ~stays & ~jnp.isnan(slope.here))
+        if self._settings.is_noisy is False:  # Only a probe's is read.
+            size = abs(widen(slope.here))
+            is_divisor = node.name == "triangular_solve" or (node.name, position) == ("div", 1)
+            self._count(doubt=jnp.where(needed, 1 / size if is_divisor else size, 0))
         return is_singular & stays
 
     def _value(self, node: Node, boxes: list[Box]) -> list[Paired]:

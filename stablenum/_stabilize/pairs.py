@@ -82,13 +82,17 @@ class Counts(NamedTuple):
       needed: singular slopes that are different nearby. If there are none, the zero slopes are exact.
       ties: zeros that have moved, and that are tested or meet an epsilon.
       outside: operands that have left their domain.
+      doubt: the sum of the needed slopes themselves, which is not finite. A NaN that the search leaves is
+        computed from it, and so a report traces that NaN to their lines and not to one that was repaired.
     """
 
     moved: jax.Array
     needed: jax.Array
     ties: jax.Array
     outside: jax.Array
+    doubt: jax.Array
 
     @staticmethod
     def none() -> Counts:
-        return Counts(*[jnp.int32(0)] * 4)
+        zero = jnp.int32(0)
+        return Counts(zero, zero, zero, zero, jnp.float32(0))

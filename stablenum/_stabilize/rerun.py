@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from stablenum import _compat
 from stablenum._jaxpr.effects import quiet_branch
 from stablenum._jaxpr.evaluate import Evaluator
-from stablenum._jaxpr.nodes import Node
+from stablenum._jaxpr.nodes import REPAIR_SCOPE, Node
 from stablenum._stabilize import effects, products, scopes
 from stablenum._stabilize.analysis import May, Traced
 from stablenum._stabilize.pairs import Box
@@ -35,7 +35,7 @@ class Rerun(Evaluator):
 
     def equation(self, node: Node, boxes: list[Box]) -> list[Box]:
         # The outermost `stabilize` repairs for all, so those inside it keep their plain results.
-        if node.name == "cond" and (scopes.REPAIR, False) in _compat.name_stack(node.eqn):
+        if node.name == "cond" and (REPAIR_SCOPE, False) in _compat.name_stack(node.eqn):
             return self.run(node.bodies[0], boxes[1:])
         if node.name in ("stablenum_leave", "stablenum_singular") or effects.only_reports(node):
             return boxes[: len(node.eqn.outvars)]

@@ -24,12 +24,14 @@ class NearbyRun(NamedTuple):
     """What a run gives.
 
     Attributes:
-      flat: the derivative at the point with zero slopes, and NaN where the function's value is not finite.
+      flat: the derivative at the point with zero slopes.
+      sound: where the function's value is finite. Nothing else is repaired.
       terms: the derivative nearby.
       distance: how far the function's values have moved, beyond what rounding could do.
     """
 
     flat: Arrays
+    sound: Arrays
     terms: Arrays
     counts: Counts
     distance: jax.Array
@@ -75,12 +77,12 @@ class NearbyRuns:
         args = placed(self._args, self._moving, (Paired(x, x + change, change) for x, change in pairs))
         rerun = PairedRerun(self._traced, settings)
         results, sound, values = rerun.outcome(args)
-        flat = [jnp.where(here(ok), widen(here(x)), jnp.nan) for ok, x in zip(sound, results, strict=True)]
+        flat = [widen(here(x)) for x in results]
         terms = [widen(near(x)) for x in results]
         if self._program.tangent_of:  # A zero slope would hide that a value has left its domain.
             terms = [jnp.where(near(ok), x, jnp.nan) for ok, x in zip(sound, terms, strict=True)]
         totals = sum_over_shards((rerun.counts, sum(map(_distance, values), jnp.float32(0))))
-        return NearbyRun(self.packing.pack(flat), self.packing.pack(terms), *totals)
+        return NearbyRun(self.packing.pack(flat), list(map(here, sound)), self.packing.pack(terms), *totals)
 
 
 def _distance(value: Box) -> jax.Array:

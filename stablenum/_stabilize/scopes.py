@@ -8,7 +8,6 @@ from jax import lax
 from stablenum import _compat
 from stablenum._jaxpr.nodes import Node
 
-REPAIR = "stablenum_repair"  # The choice between a plain derivative and its repair.
 OWN_RULE = "stablenum_own_rule"  # A function with a derivative rule of its own.
 NO_DERIVATIVE = "stablenum_no_derivative"  # The test for an element that has no derivative.
 STILL_MOVES = "stablenum_still_moves"  # A `stop_gradient` of our own.

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from stablenum._finite import widen
+from stablenum._jaxpr.nodes import SEARCH_SCOPE
 from stablenum._mesh import on_any_shard, reduced
 from stablenum._stabilize import findings, sweep
 from stablenum._stabilize.analysis import Traced
@@ -56,43 +57,53 @@ def repair(program: Program, args: Sequence[jax.Array], plain: Arrays) -> Arrays
     traced, args = Traced(program, args), [promoted(reduced(x)) for x in args]
     wide = [widen(lax.stop_gradient(x)) for x in plain]
     if traced.can_be_singular:
-        repaired = _with_limits(
-            NearbyRuns(program, traced, args, Packing(wide)), wide, not traced.tests_tangents
-        )
+        runs = NearbyRuns(program, traced, args, Packing(wide))
+        repaired, sound = _with_limits(runs, wide, not traced.tests_tangents)
     else:
-        results, sound, _ = Rerun(traced).outcome(args)
-        repaired = [jnp.where(ok, widen(x), jnp.nan) for ok, x in zip(sound, results, strict=True)]
+        repaired, sound, _ = Rerun(traced).outcome(args)
+    # What overflows in spite of the repair is taken from it too, so that a report traces it to the overflow.
     return [
-        jnp.where(jnp.isfinite(new) & ~jnp.isfinite(widen(old)), new.astype(old.dtype), old)
-        for new, old in zip(repaired, plain, strict=True)
+        jnp.where(ok & ~jnp.isfinite(widen(old)), new.astype(old.dtype), old)
+        for ok, new, old in zip(sound, repaired, plain, strict=True)
     ]
 
 
-def _with_limits(runs: NearbyRuns, plain: Arrays, follows_masks: bool) -> Arrays:
-    """The common case, a singular point that does not move, needs only the forward part of the probes."""
+def _with_limits(runs: NearbyRuns, plain: Arrays, follows_masks: bool) -> tuple[Arrays, Arrays]:
+    """Returns the repaired results, and where the value is finite.
+
+    The common case, a singular point that does not move, needs only the forward part of the probes.
+    """
     probes = [sweep.probe(number, _ATTEMPTS[0][1]) for number in (0, 1)]
     first, second = (runs.run(probe._replace(follows_masks=follows_masks)) for probe in probes)
 
-    def search() -> Arrays:
+    def search() -> tuple[Arrays, Arrays]:
         # A derivative that is not finite even with zero slopes has overflowed, and must stay so.
+        rows = zip(runs.packing.pack(plain), runs.packing.pack(first.sound), first.flat, strict=True)
         statuses = [
             jnp.where(
-                ~jnp.isfinite(x) & jnp.isfinite(flat),
+                ~jnp.isfinite(x) & is_sound & jnp.isfinite(flat),
                 np.int8(ElementStatus.UNKNOWN),
                 np.int8(ElementStatus.SETTLED),
             )
-            for x, flat in zip(runs.packing.pack(plain), first.flat, strict=True)
+            for x, is_sound, flat in rows
         ]
         attempt = functools.partial(_attempt, runs, first.flat)
         start = _next_attempt(-1, statuses), statuses, first.flat
         _, statuses, results = lax.while_loop(lambda state: state[0] < len(_ATTEMPTS), attempt, start)
-        pairs = zip(statuses, results, strict=True)
-        return [
-            jnp.where(has(status, ElementStatus.SETTLED | _NO_DERIVATIVE), x, jnp.nan) for status, x in pairs
-        ]
+        return results, [has(status, ElementStatus.SETTLED | _NO_DERIVATIVE) for status in statuses]
 
-    moves = first.counts.needed + second.counts.needed > 0
-    return runs.packing.unpack(lax.cond(moves, search, lambda: first.flat))
+    def keep() -> tuple[Arrays, Arrays]:
+        return first.flat, [jnp.ones_like(x, bool) for x in first.flat]
+
+    with jax.named_scope(SEARCH_SCOPE):
+        results, known = lax.cond(first.counts.needed + second.counts.needed > 0, search, keep)
+    doubt = first.counts.doubt + second.counts.doubt
+    nan = jnp.where(jnp.isfinite(doubt), np.nan, doubt * 0)
+    results = [
+        jnp.where(jnp.isfinite(flat), jnp.where(is_known, x, nan.astype(x.dtype)), flat)
+        for is_known, x, flat in zip(known, results, first.flat, strict=True)
+    ]
+    return runs.packing.unpack(results), first.sound
 
 
 def _attempt(

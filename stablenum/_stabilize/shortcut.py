@@ -18,8 +18,8 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from stablenum import _compat
 from stablenum._finite import surely_finite
+from stablenum._jaxpr.nodes import REPAIR_SCOPE
 from stablenum._mesh import on_any_shard, reduced, unreduced_like
-from stablenum._stabilize import scopes
 from stablenum._stabilize.program import Program
 from stablenum._stabilize.rules import Arrays, differentiable, float_jvp, floats, with_floats
 from stablenum._stabilize.search import repair
@@ -83,7 +83,7 @@ def _checked(program: Program, outs: Arrays, args: Sequence[jax.Array]) -> Array
     if not isinstance(failed, jax.core.Tracer):
         chosen = repair(program, args, plain) if failed else plain
     else:
-        with jax.named_scope(scopes.REPAIR):
+        with jax.named_scope(REPAIR_SCOPE):
             chosen = lax.cond(_in_any_lane(failed), lambda: repair(program, args, plain), lambda: plain)
     return with_floats(outs, map(unreduced_like, chosen, floats(outs)))
 

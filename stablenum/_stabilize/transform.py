@@ -13,7 +13,7 @@ from jax.extend import source_info_util
 
 from stablenum import _compat
 from stablenum._jaxpr.evaluate import Evaluator
-from stablenum._jaxpr.nodes import Body, Node
+from stablenum._jaxpr.nodes import STABILIZE, Body, Node
 from stablenum._primitives import NEED_LINEARIZE
 from stablenum._stabilize import effects, inner, misuse, prepare, shortcut
 from stablenum._stabilize.program import Evaluation, Program
@@ -126,7 +126,7 @@ def stabilize(fn: Callable[P, R]) -> Callable[P, R]:
         )(arrays)
         misuse.check_results(results.layout, layout, _compat.recorded_numpyro_sites() > recorded)
         misuse.check_order(Body(jaxpr), arrays)
-        with source_info_util.transform_name_stack(misuse.TRANSFORM):
+        with source_info_util.transform_name_stack(STABILIZE):
             return results.deliver(_evaluate(jaxpr, arrays), objects)
 
     return stabilized
