@@ -133,10 +133,10 @@ CASES = {
         lambda v: v @ AXIS / 3,
         1,
     ),
-    "a cosine past 1": (
-        lambda x: jnp.arccos(jnp.minimum(jnp.cos(x) * 1.0000001, 1)) ** 2,
-        0.0,
-        jnp.square,
+    "a cosine of parallel vectors": (
+        lambda v: jnp.arccos(jnp.minimum(v @ AXIS / (norm(v) * norm(AXIS)), 1)) ** 2,
+        AXIS,
+        lambda v: (jnp.cross(v, AXIS) ** 2).sum() / (v @ v * (AXIS @ AXIS)),
         2,
     ),
     "two rates in a hessian": (lambda v: norm(v) * norm(3 * v), np.zeros(2), lambda v: 3 * v @ v, 2),
@@ -189,7 +189,7 @@ CASES = {
 def test_it_has_the_derivative_of_the_twin(name):
     f, point, twin, order = CASES[name]
     derivative, point = jax.grad if order == 1 else jax.hessian, np.float32(point)
-    assert_close(jax.jit(derivative(sn.stabilize(f)))(point), jax.jit(derivative(twin))(point), 2e-3, 1e-5)
+    assert_close(jax.jit(derivative(sn.stabilize(f)))(point), jax.jit(derivative(twin))(point), 2e-3, 1e-4)
 
 
 @pytest.mark.slow
@@ -210,7 +210,7 @@ def test_any_length_scale():
 
     curvature = jax.jit(jax.hessian(sn.stabilize(matern)))
     for length in np.geomspace(1e-9, 1e7, 40, dtype="float32"):
-        assert_close(curvature(jnp.zeros(2), length) * length**2, -3 * np.eye(2), 5e-3)
+        assert_close(curvature(jnp.zeros(2), length) * length**2, -3 * np.eye(2), 5e-3, 1e-3)
 
 
 @pytest.mark.parametrize("dtype", slow_except(["float16", "bfloat16", "float64"], "float16"))

@@ -187,7 +187,7 @@ def test_forward_mode_at_a_masked_class():
 def test_a_tangent_that_reaches_a_carry_in_the_second_trip():
     def f(x):
         def step(carry, _):
-            return (x, carry[0], jnp.where(carry[1] > 0, jnp.sqrt(carry[1]), 0) * jnp.log(carry[1] + 2)), None
+            return (x, carry[0], jnp.where(carry[1] > 0, jnp.sqrt(carry[1]), 0) * jnp.log(carry[1] + 4)), None
 
         return lax.scan(step, (1.0, 1.0, 1.0), length=3)[0][2]
 
