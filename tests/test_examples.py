@@ -26,7 +26,7 @@ def test_every_example_that_needs_no_download_is_run_here():
 def test_digits(capsys):
     assert digits.main() >= 0.95
     printed = capsys.readouterr().out
-    assert "return (images - mean) / spread" in printed and "sn.safe_divide gives 0 here" in printed
+    assert "return (images - mean) / spread" in printed and "+    return sn.safe_divide(" in printed
 
 
 def test_sequence_batch_norm():

@@ -28,6 +28,11 @@ def test_imports_point_one_way_as_the_architecture_page_says():
         assert all(level[name] < level[home] for name in used), (path, used)
 
 
+def test_audit_does_not_lean_on_stabilize():
+    used = {name for path in (ROOT / "stablenum/_audit").glob("*.py") for name in imports(path)}
+    assert used and not any(name.startswith("stablenum._stabilize") for name in used)
+
+
 @pytest.mark.parametrize("private", ["jax._src", "optax._src", "chex._src"])
 def test_no_private_imports(private):
     assert [path for path in SOURCES if any(name.startswith(private) for name in imports(path))] == []

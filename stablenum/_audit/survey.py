@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import operator
@@ -13,13 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stablenum import _compat
 from stablenum._audit import intervals
 from stablenum._audit.leaves import Leaf, Leaves
 from stablenum._audit.options import Interval
-from stablenum._jaxpr import source
-from stablenum._jaxpr.evaluate import Evaluator
-from stablenum._jaxpr.nodes import Body, Node
+from stablenum._jaxpr import dataflow, source
+from stablenum._jaxpr.nodes import Aval, Body, Node, Value
 from stablenum._jaxpr.phases import Phases
 from stablenum._primitives import Edge, Kind
 from stablenum._report.origin import Origin
@@ -83,7 +80,7 @@ def is_transposed(node: Node) -> bool:
     return "transpose" in source.transformations(node)
 
 
-class Survey(Evaluator):
+class Survey(dataflow.Forward[Span]):
     """Follows ranges in place of values through all but the backward pass.
 
     Attributes:
@@ -101,7 +98,6 @@ class Survey(Evaluator):
     """
 
     def __init__(self, body: Body, arrays: Sequence[Any], leaves: Leaves) -> None:
-        super().__init__()
         self.order: dict[int, int] = {}
         self.rectified: dict[int, None] = {}
         self.stacked: set[int] = set()
@@ -118,7 +114,7 @@ class Survey(Evaluator):
 
         def start(i: int) -> Span:
             if i not in leaves.at:
-                return self.lift(arrays[i])._replace(draws=1 << i if _may_be_key(arrays[i]) else 0)
+                return self.constant(arrays[i])._replace(draws=1 << i if _may_be_key(arrays[i]) else 0)
             return (
                 Span(leaves.at[i].limits, 1 << i)
                 if leaves.at[i].is_data
@@ -165,52 +161,39 @@ class Survey(Evaluator):
 
     # The walk.
 
-    def lift(self, value: Any) -> Span:
+    def constant(self, value: Value, aval: Aval = None) -> Span:
         is_key = jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.extended)
         return Span() if is_key or np.size(value) > _MOST_READ else Span(intervals.of_value(value))
 
-    def at(self, node: Node) -> Any:
-        return contextlib.nullcontext()
+    def join(self, facts: Sequence[Span]) -> Span:
+        return _join(facts)
 
-    def equation(self, node: Node, boxes: list[Span]) -> list[Span]:
+    def widen(self, before: Span, after: Span) -> Span:
+        """An end of a carry's range that moves at all is taken to move without limit."""
+        (low, high), (new_low, new_high) = before.ends, after.ends
+        low = low if new_low >= low else 0 if new_low >= 0 else -math.inf
+        return _join([before, after])._replace(ends=(low, high if new_high <= high else math.inf))
+
+    def equation(self, node: Node, facts: list[Span]) -> list[Span]:
         names, outer = source.transformations(node), self._is_differentiated
         if "transpose" in names:
-            return [Span(inputs=_join(boxes).inputs, is_gradient=True)] * len(node.eqn.outvars)
+            return [Span(inputs=_join(facts).inputs, is_gradient=True)] * len(node.eqn.outvars)
         self._is_differentiated = outer or "jvp" in names
-        try:
-            if node.name in ("scan", "while"):
-                return self._loop(node, boxes)
-            if not node.bodies:
-                return self._operate(node, boxes)
-            branches = [self.run(body, node.operands_of(body, boxes)) for body in node.bodies]
-            return [outs[0] if len(outs) == 1 else _join(outs) for outs in zip(*branches, strict=True)]
-        finally:
-            self._is_differentiated = outer
+        results = super().equation(node, facts)
+        self._is_differentiated = outer
+        return results
 
-    def _loop(self, node: Node, boxes: list[Span]) -> list[Span]:
-        """An end of a carry's range that moves at all is taken to move without limit."""
-        body = node.bodies[-1]
-        boxes = node.operands_of(body, boxes)
-        is_scan = node.name == "scan"
-        first, count = (
-            _compat.scan_arity(node.eqn) if is_scan else (node.eqn.params["body_nconsts"], len(body.outvars))
-        )
-        for i, box in enumerate(boxes):
-            if (
-                box.inputs.bit_count() == 1
-                and box.inputs & self.parameters
-                and not first <= i < first + count
-            ):
-                (self.reused if i < first else self.stacked).add(box.inputs.bit_length() - 1)
-        while True:
-            outs, carry = self.run(body, boxes), boxes[first : first + count]
-            wider = list(map(_widened, carry, outs))
-            if [span[:5] for span in wider] == [span[:5] for span in carry]:
-                return [*wider, *(_join([out]) for out in outs[count:])]
-            boxes[first : first + count] = wider
+    def loop(self, node: Node, facts: list[Span]) -> list[Span]:
+        for found, spans in (
+            (self.reused, facts[: node.carry.start]),
+            (self.stacked, facts[node.carry.stop :]),
+        ):
+            alone = (span.inputs for span in spans if span.inputs.bit_count() == 1)
+            found.update(bit.bit_length() - 1 for bit in alone if bit & self.parameters)
+        return super().loop(node, facts)
 
-    def _operate(self, node: Node, boxes: list[Span]) -> list[Span]:
-        whole, results = _join(boxes), node.eqn.outvars
+    def primitive(self, node: Node, facts: list[Span]) -> list[Span]:
+        whole, results = _join(facts), node.eqn.outvars
         if whole.is_gradient and not self._is_differentiated:
             self._after_gradient.add(node)
             if _tests_for_nan(node):
@@ -222,14 +205,16 @@ class Survey(Evaluator):
         avals = [atom.aval for atom in (*node.eqn.invars, *results)]
         if not results or not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
             return [whole] * len(results)
-        operands = [intervals.in_dtype(box.ends, aval.dtype) for box, aval in zip(boxes, avals, strict=False)]
+        operands = [
+            intervals.in_dtype(span.ends, aval.dtype) for span, aval in zip(facts, avals, strict=False)
+        ]
         if whole.inputs or whole.draws:
-            self._note_layers(node, boxes, operands)
-            self._note_hazards(node, boxes, operands)
+            self._note_layers(node, facts, operands)
+            self._note_hazards(node, facts, operands)
         if node.op.kind is Kind.PRODUCT:
-            whole = whole._replace(recent=_union(b.recent for b in boxes if not b.inputs & ~self.parameters))
+            whole = whole._replace(recent=_union(b.recent for b in facts if not b.inputs & ~self.parameters))
         ends = intervals.in_dtype(intervals.of_result(node, operands), results[0].aval.dtype)
-        first = _as_in_softmax(node, boxes, whole._replace(ends=ends))
+        first = _as_in_softmax(node, facts, whole._replace(ends=ends))
         return [first, *[first if node.op.kind is Kind.MOVE else whole] * (len(results) - 1)]
 
     def _note_draw(self, node: Node, operands: Span) -> int:
@@ -238,37 +223,37 @@ class Survey(Evaluator):
         self.has_fixed_draws |= not keys
         return self._draws.setdefault(node, 1 << self._inputs + len(self._draws)) if keys else 0
 
-    def _note_layers(self, node: Node, boxes: list[Span], operands: list[Interval]) -> None:
-        for box in boxes:
-            if box.inputs.bit_count() == 1 and box.inputs & self.parameters:
-                self.order.setdefault(box.inputs.bit_length() - 1, len(self.order))
+    def _note_layers(self, node: Node, facts: list[Span], operands: list[Interval]) -> None:
+        for span in facts:
+            if span.inputs.bit_count() == 1 and span.inputs & self.parameters:
+                self.order.setdefault(span.inputs.bit_length() - 1, len(self.order))
         if node.op.extremum > 0 and (0, 0) in operands and min(operands)[0] < 0:
-            whole = _join(boxes)
+            whole = _join(facts)
             # The other uses of a maximum with 0, in a variance or a softplus, are in a library's function.
             if whole.recent and whole.inputs & ~self.parameters and _is_relu(node):
                 self.rectified[whole.recent] = None
 
-    def _note_hazards(self, node: Node, boxes: list[Span], operands: list[Interval]) -> None:
+    def _note_hazards(self, node: Node, facts: list[Span], operands: list[Interval]) -> None:
         result, op = node.eqn.outvars[0].aval, node.op
         if not is_inexact(result):
             return
         is_real = all(jnp.issubdtype(atom.aval.dtype, jnp.floating) for atom in node.eqn.invars)
         overflows_soon = op.grows and (op.underflows or jnp.finfo(result.dtype).maxexp < 32)
         if op.kind in (Kind.MATRIX, Kind.OPAQUE) or overflows_soon or (op.domain and not is_real):
-            self.at_risk |= _join(boxes).inputs
-            self.draws_at_risk |= bool(_join(boxes).draws)
+            self.at_risk |= _join(facts).inputs
+            self.draws_at_risk |= bool(_join(facts).draws)
         if not is_real:
             return
         found = [
-            Hazard(node, edge, boxes[edge.operand].inputs, draws=boxes[edge.operand].draws)
+            Hazard(node, edge, facts[edge.operand].inputs, draws=facts[edge.operand].draws)
             for edge in node.edges
             if self._may_reach(node, edge, operands)
         ]
-        if op.domain and op.tame and len(boxes) == 2:
-            found.append(Hazard(node, None, _join(boxes).inputs, draws=_join(boxes).draws))
+        if op.domain and op.tame and len(facts) == 2:
+            found.append(Hazard(node, None, _join(facts).inputs, draws=_join(facts).draws))
         if (point := _overflow_point(node)) and operands[0][1] > point / 3:  # An optimizer squares it.
             found.append(
-                Hazard(node, Edge(0, point, -1), boxes[0].inputs, overflows=True, draws=boxes[0].draws)
+                Hazard(node, Edge(0, point, -1), facts[0].inputs, overflows=True, draws=facts[0].draws)
             )
         self._suspects[node] = [hazard for hazard in found if hazard.inputs or hazard.draws]
 
@@ -314,22 +299,19 @@ def _overflow_point(node: Node) -> float | None:
     return jnp.finfo(node.eqn.outvars[0].aval.dtype).maxexp / slope
 
 
-def _widened(old: Span, new: Span) -> Span:
-    low = old.ends[0] if new.ends[0] >= old.ends[0] else 0 if new.ends[0] >= 0 else -math.inf
-    return _join([old, new])._replace(ends=(low, old.ends[1] if new.ends[1] <= old.ends[1] else math.inf))
-
-
-def _as_in_softmax(node: Node, boxes: list[Span], result: Span) -> Span:
+def _as_in_softmax(node: Node, facts: list[Span], result: Span) -> Span:
     """Ranges alone do not show that `exp(x - max(x))` is at most 1, and that its sum is at least 1."""
     op = node.op
     if op.extremum > 0 and op.flow == "reduce":
-        return result._replace(peak_of=boxes[0])
+        return result._replace(peak_of=facts[0])
     if op.kind in (Kind.IDENTITY, Kind.MOVE, Kind.CHOICE):
-        return result._replace(peak_of=next((box.peak_of for box in boxes if box.peak_of is not None), None))
-    if node.name == "sub" and boxes[1].peak_of is boxes[0]:
+        return result._replace(
+            peak_of=next((span.peak_of for span in facts if span.peak_of is not None), None)
+        )
+    if node.name == "sub" and facts[1].peak_of is facts[0]:
         return result._replace(ends=(-math.inf, 0), reaches_top=True)
-    if boxes and boxes[0].reaches_top and node.name == "exp":
+    if facts and facts[0].reaches_top and node.name == "exp":
         return result._replace(reaches_top=True)
-    if boxes and boxes[0].reaches_top and op.sums and op.flow == "reduce" and boxes[0].ends[0] >= 0:
-        return result._replace(ends=(boxes[0].ends[1], math.inf))
+    if facts and facts[0].reaches_top and op.sums and op.flow == "reduce" and facts[0].ends[0] >= 0:
+        return result._replace(ends=(facts[0].ends[1], math.inf))
     return result
