@@ -31,6 +31,7 @@ class May(enum.Enum):
     BE_TANGENT = enum.auto()  # Or a cotangent.
     BE_SINGULAR = enum.auto()  # It comes from a singular operation, with no layer of a network in between.
     BE_LOG_OF_CONSTANT = enum.auto()  # The same for the logarithm in the slope of `x ** p` in `p`.
+    NEED_LIMIT = enum.auto()  # The same, where that operation is not the root of a norm or its slope.
     BE_EXTREMUM = enum.auto()  # JAX finds the largest element by comparing each with this.
     BE_GUARD = enum.auto()  # It is a constant that may be as small as `GUARD`.
     BE_NEGATIVE = enum.auto()
@@ -69,6 +70,7 @@ class Traced(dataflow.Forward[Fact]):
         self.body = Body(_compat.plain_jaxpr(traced))
         self.structure: Any = jax.tree.structure(traced.out_info)
         self.is_gradient = bool(program.gradient_of)
+        self._is_first_order = bool(program.gradient_of or program.tangent_of)
         self.facts: dict[Node, list[Fact]] = {}
         roles = {i: {May.MOVE} for i in program.moving} | {i: {May.BE_TANGENT} for i in program.linear}
         self.run(self.body, [_ANY_SIGN.union(roles.get(i, {May.BE_GUARD})) for i in range(program.arity)])
@@ -105,6 +107,14 @@ class Traced(dataflow.Forward[Fact]):
         is_divisor = (node.name, slope) in (("div", 1), ("triangular_solve", 0))
         is_made_so = self.facts[node][slope] & {May.BE_SINGULAR, May.BE_LOG_OF_CONSTANT}
         return bool(is_made_so) or (is_divisor and self._is_source(node))
+
+    def is_slope_of_norm(self, node: Node, slope: int) -> bool:
+        """Tells whether, in a first derivative, it is the slope of a root whose operand is never negative.
+
+        Such a root is the same on opposite sides of its zero, to first order. So a smooth function of it has
+        either no derivative there, or the one that a zero slope gives.
+        """
+        return self._is_first_order and node.name == "mul" and _is_norm(self.facts[node][slope])
 
     @functools.cached_property
     def formulas(self) -> set[Node]:
@@ -181,11 +191,15 @@ class Traced(dataflow.Forward[Fact]):
         elif node.op.extremum and node.op.flow != "elementwise":
             inherited |= {May.BE_EXTREMUM}
         if self._is_source(node):
-            inherited |= {May.BE_SINGULAR}
+            inherited |= {May.BE_SINGULAR, May.NEED_LIMIT}
+            is_root = node.name == "sqrt" and May.BE_NEGATIVE not in facts[0]
+            is_its_slope = node.name == "div" and May.MOVE not in facts[0] and _is_norm(facts[1])
+            if is_root or is_its_slope:
+                inherited -= {May.NEED_LIMIT}
         elif node.name in ("log", "log1p") and self.edges(node):
             inherited |= {May.BE_LOG_OF_CONSTANT}
         if _is_layer(node) or May.BE_TANGENT in inherited:
-            inherited -= {May.BE_SINGULAR, May.BE_LOG_OF_CONSTANT}
+            inherited -= {May.BE_SINGULAR, May.BE_LOG_OF_CONSTANT, May.NEED_LIMIT}
         if is_inner_argument(node, facts):
             inherited |= {May.MOVE, node}
 
@@ -215,6 +229,10 @@ def is_inner_argument(node: Node, facts: list[Fact]) -> bool:
     return (
         node.name == "copy" and May.BE_TANGENT not in facts[0] and scopes.is_in(node, scopes.INNER_ARGUMENT)
     )
+
+
+def _is_norm(fact: Fact) -> bool:
+    return May.BE_SINGULAR in fact and not fact & {May.NEED_LIMIT, May.BE_LOG_OF_CONSTANT, May.BE_NEGATIVE}
 
 
 def _is_layer(node: Node) -> bool:

@@ -106,10 +106,16 @@ class PairedRerun(PairedControl):
         # A NaN may be far outside its domain, and enter it at some large step, so it is not counted on.
         needed = is_singular & ~stays & is_met
         self._count(needed=needed, moved=is_singular & ~stays & ~jnp.isnan(slope.here))
-        if self._settings.is_noisy is False:  # Only a probe's is read.
-            size = abs(widen(slope.here))
+        if self._settings.is_noisy is False:  # Only the probes' are read.
+            size, is_elementwise = abs(widen(slope.here)), node.op.kind is Kind.ELEMENTWISE
             is_divisor = node.name == "triangular_solve" or (node.name, position) == ("div", 1)
-            self._count(doubt=jnp.where(needed, 1 / size if is_divisor else size, 0))
+            self._count(
+                not_norms=needed & (not self._traced.is_slope_of_norm(node, position)),
+                not_corners=needed & (widen(here(tangent)) == 0)
+                if is_elementwise and not is_divisor
+                else needed,
+                doubt=jnp.where(needed, 1 / size if is_divisor else size, 0),
+            )
         return is_singular & stays
 
     def _value(self, node: Node, boxes: list[Box]) -> list[Paired]:
@@ -125,6 +131,8 @@ class PairedRerun(PairedControl):
         outs = bind_promoted(node, list(map(near, boxes)))
         if guards is not None:
             self._count(ties=guards)
+        if node.name == "bitcast_convert_type" and floats([here(boxes[0])]):  # As in `copysign`.
+            self._count(ties=_is_moved_zero(boxes[0]))
         if branches.is_decision(node):
             if is_formula and node.name in COMPARISONS and floats([here(boxes[0])]):
                 self._count(ties=_is_moved_zero(boxes[0]) | _is_moved_zero(boxes[-1]))

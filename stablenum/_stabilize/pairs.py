@@ -80,6 +80,8 @@ class Counts(NamedTuple):
     Attributes:
       moved: operands and slopes that are singular at the point, and different nearby.
       needed: singular slopes that are different nearby. If there are none, the zero slopes are exact.
+      not_norms: those of the needed that are not the slopes of norms.
+      not_corners: those of the needed that meet a zero tangent, so that their product may have a limit.
       ties: zeros that have moved, and that are tested or meet an epsilon.
       outside: operands that have left their domain.
       doubt: the sum of the needed slopes themselves, which is not finite. A NaN that the search leaves is
@@ -88,6 +90,8 @@ class Counts(NamedTuple):
 
     moved: jax.Array
     needed: jax.Array
+    not_norms: jax.Array
+    not_corners: jax.Array
     ties: jax.Array
     outside: jax.Array
     doubt: jax.Array
@@ -95,4 +99,4 @@ class Counts(NamedTuple):
     @staticmethod
     def none() -> Counts:
         zero = jnp.int32(0)
-        return Counts(zero, zero, zero, zero, jnp.float32(0))
+        return Counts(zero, zero, zero, zero, zero, zero, jnp.float32(0))

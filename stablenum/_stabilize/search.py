@@ -17,7 +17,7 @@ from stablenum._stabilize import findings, sweep
 from stablenum._stabilize.analysis import Traced
 from stablenum._stabilize.findings import ElementStatus, has
 from stablenum._stabilize.packing import Packing
-from stablenum._stabilize.pairs import Mode
+from stablenum._stabilize.pairs import Counts, Mode
 from stablenum._stabilize.precision import promoted
 from stablenum._stabilize.program import Program
 from stablenum._stabilize.rerun import Rerun
@@ -58,7 +58,7 @@ def repair(program: Program, args: Sequence[jax.Array], plain: Arrays) -> Arrays
     wide = [widen(lax.stop_gradient(x)) for x in plain]
     if traced.can_be_singular:
         runs = NearbyRuns(program, traced, args, Packing(wide))
-        repaired, sound = _with_limits(runs, wide, not traced.tests_tangents)
+        repaired, sound = _with_limits(runs, wide, traced)
     else:
         repaired, sound, _ = Rerun(traced).outcome(args)
     # What overflows in spite of the repair is taken from it too, so that a report traces it to the overflow.
@@ -68,13 +68,14 @@ def repair(program: Program, args: Sequence[jax.Array], plain: Arrays) -> Arrays
     ]
 
 
-def _with_limits(runs: NearbyRuns, plain: Arrays, follows_masks: bool) -> tuple[Arrays, Arrays]:
+def _with_limits(runs: NearbyRuns, plain: Arrays, traced: Traced) -> tuple[Arrays, Arrays]:
     """Returns the repaired results, and where the value is finite.
 
-    The common case, a singular point that does not move, needs only the forward part of the probes.
+    The common cases, a singular point that does not move and a plain norm at 0, need only the probes.
     """
     probes = [sweep.probe(number, _ATTEMPTS[0][1]) for number in (0, 1)]
-    first, second = (runs.run(probe._replace(follows_masks=follows_masks)) for probe in probes)
+    first, second = (runs.run(probe._replace(follows_masks=not traced.tests_tangents)) for probe in probes)
+    counts: Counts = jax.tree.map(jnp.add, first.counts, second.counts)
 
     def search() -> tuple[Arrays, Arrays]:
         # A derivative that is not finite even with zero slopes has overflowed, and must stay so.
@@ -90,15 +91,20 @@ def _with_limits(runs: NearbyRuns, plain: Arrays, follows_masks: bool) -> tuple[
         attempt = functools.partial(_attempt, runs, first.flat)
         start = _next_attempt(-1, statuses), statuses, first.flat
         _, statuses, results = lax.while_loop(lambda state: state[0] < len(_ATTEMPTS), attempt, start)
-        return results, [has(status, ElementStatus.SETTLED | _NO_DERIVATIVE) for status in statuses]
+        # In a fit that is nearly exact, the corners of the other rows hide every trend. But a root that stays
+        # in its domain and meets a cotangent other than 0 is a corner itself. A cube root may be none.
+        may_be_corners = traced.is_gradient and all(node.name != "cbrt" for node in traced.facts)
+        are_corners = may_be_corners & (counts.not_corners + counts.outside == 0)
+        return results, [are_corners | has(x, ElementStatus.SETTLED | _NO_DERIVATIVE) for x in statuses]
 
     def keep() -> tuple[Arrays, Arrays]:
         return first.flat, [jnp.ones_like(x, bool) for x in first.flat]
 
+    # A tie, as in `where(norm > 0, ...)`, can make a function of a norm other than smooth.
+    needs_limits = (counts.needed > 0) & (counts.not_norms + counts.ties > 0)
     with jax.named_scope(SEARCH_SCOPE):
-        results, known = lax.cond(first.counts.needed + second.counts.needed > 0, search, keep)
-    doubt = first.counts.doubt + second.counts.doubt
-    nan = jnp.where(jnp.isfinite(doubt), np.nan, doubt * 0)
+        results, known = lax.cond(needs_limits, search, keep)
+    nan = jnp.where(jnp.isfinite(counts.doubt), np.nan, counts.doubt * 0)
     results = [
         jnp.where(jnp.isfinite(flat), jnp.where(is_known, x, nan.astype(x.dtype)), flat)
         for is_known, x, flat in zip(known, results, first.flat, strict=True)

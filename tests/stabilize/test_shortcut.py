@@ -94,9 +94,10 @@ def test_a_network_without_a_singular_operand_compiles_no_search():
     assert (loops(1e-6), loops(0.0)) == (False, True)
 
 
-def test_a_singular_point_that_stands_or_is_masked_needs_no_search():
-    """The diagonal never moves. The two padded points do, but a mask discards their distance."""
-    calls, is_real = [], np.array([True, True, False, False])
+@pytest.mark.parametrize("are_last_real", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_singular_point_that_stands_is_masked_or_is_a_plain_norm_needs_no_search(are_last_real):
+    """The diagonal never moves. The last two points do, and their distance is discarded or has a corner."""
+    calls, is_real = [], np.array([True, True, are_last_real, are_last_real])
 
     def energy(x):
         one = jax.pure_callback(
@@ -104,7 +105,10 @@ def test_a_singular_point_that_stands_or_is_masked_needs_no_search():
             jax.ShapeDtypeStruct((), "float32"),
             lax.stop_gradient(x),
         )
-        return (jnp.linalg.norm(x[:, None] - x, axis=-1) * (is_real[:, None] & is_real)).sum() * one
+        squares = ((x[:, None] - x) ** 2).sum(-1)
+        distances = jnp.sqrt(squares) if are_last_real else squares**0.5
+        return (distances * (is_real[:, None] & is_real)).sum() * one
 
-    assert gradient(energy, jnp.array([[1.0], [3.0], [0.0], [0.0]])).ravel().tolist() == [-2, 2, 0, 0]
-    assert len(calls) <= 3
+    slopes = gradient(energy, jnp.array([[1.0], [3.0], [0.0], [0.0]])).ravel().tolist()
+    assert slopes == ([2, 6, -4, -4] if are_last_real else [-2, 2, 0, 0])
+    assert len(calls) < 10  # A search takes hundreds.
