@@ -140,6 +140,20 @@ def test_a_report_with_examples_a_history_and_a_steering_nan():
     assert history.magnitudes["out/0"] == tuple(2.0**n for n in range(1, 21))
 
 
+def test_reports_with_a_patch_and_a_spike():
+    folder = FIXTURES.with_name("0.3")
+    error, warning = pickle.loads((folder / "reports.pickle").read_bytes())
+    assert (type(error), type(warning)) == (sn.NonFiniteError, sn.SpikeWarning)
+    for name, pickled, words in (
+        ("patch", error, ("This edit was tried", "+    return sn.safe_norm(x * w, axis=1).mean()")),
+        ("spike", warning, ("the loss rose to 9.526e8", "row 1 of x")),
+    ):
+        data = json.loads((folder / f"{name}.json").read_text())
+        for report in (sn.Report.from_dict(data), pickled.report):
+            assert report.to_dict().items() >= data.items()
+            assert all(part in str(report) for part in words)
+
+
 def keys_in(data, path=""):
     if isinstance(data, list):
         return {key for item in data for key in keys_in(item, path)}

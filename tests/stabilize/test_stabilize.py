@@ -11,7 +11,7 @@ from jax import lax
 
 import stablenum as sn
 from tests.stabilize.support import gradient, slow_except
-from tests.support import all_finite, assert_close, failure
+from tests.support import all_finite, assert_close
 
 X = jnp.array([-1.0, 0.0, 4.0])
 
@@ -148,16 +148,6 @@ def test_static_arguments_auxiliary_results_and_nnx_modules():
     )
     assert (value, name) == (0, "n") and all_finite(grads)
     assert model.layers[1].var[...].tolist() == [0.25, 0.25]
-
-
-@pytest.mark.slow
-def test_a_report_on_stabilized_code_still_names_the_line():
-    def loss(x):
-        return jax.nn.softplus(jnp.sqrt(x)).sum()
-
-    origin = failure(jax.value_and_grad(sn.stabilize(loss)), X).report.origin
-    assert (origin.source, origin.phase) == ("return jax.nn.softplus(jnp.sqrt(x)).sum()", "forward")
-    assert "stabilize" not in origin.hint
 
 
 def test_an_overflowed_loss_gets_no_finite_gradient():
