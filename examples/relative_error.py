@@ -1,4 +1,4 @@
-"""A run that dies after hundreds of good steps, when one row fits exactly and its norm has no derivative.
+"""A run that dies after thousands of good steps, when one row fits exactly and its norm has no derivative.
 
 There are two cures: `safe_norm` in the loss, or `stabilize` around it. Neither changes its value.
 """

@@ -10,7 +10,7 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(pathlib.Path(__file__).parent.parent / ".jax_cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES", "-1")
-# Tracing makes millions of objects that JAX keeps, and collecting as often as usual takes a tenth of the time.
+# JAX keeps millions of objects from tracing, and the usual rate of collection costs a tenth of the time.
 gc.set_threshold(100_000)
 
 
