@@ -2,6 +2,7 @@ site_name: stablenum
 site_description: Prevent, find and repair NaNs in JAX.
 theme:
   name: readthedocs
+extra_css: [tables.css]
 nav:
   - Tutorial: index.md
   - Guides:

@@ -13,7 +13,7 @@ from stablenum._jaxpr.nodes import Node
 from stablenum._precision.growth import Growth
 from stablenum._precision.result import RoundingOrigin, percent
 from stablenum._precision.search import Culprit, Flips
-from stablenum._primitives import Kind
+from stablenum._primitives import SUMS, Kind
 from stablenum._replay.describe import library_line, public_functions
 from stablenum._replay.replay import Replay
 from stablenum._report import render
@@ -27,7 +27,7 @@ _LEAST_SQUARES = "If this is least squares, use jnp.linalg.lstsq, which does not
 
 def _is_sum(node: Node) -> bool:
     is_reduction = node.op.kind is Kind.REDUCTION and not node.op.underflows
-    return is_reduction or node.name in ("add", "add_any", "sub")
+    return is_reduction or node.name in SUMS
 
 
 def makers(places: Sequence[Place], with_casts: bool = False) -> list[Node]:
@@ -60,6 +60,21 @@ def _is_square(node: Node) -> bool:
     return is_product or node.name == "square" or (node.name == "integer_pow" and node.eqn.params["y"] == 2)
 
 
+def _is_one_pass_variance(node: Node) -> bool:
+    terms = _makers(node)
+    return any(map(_is_square, terms)) and any(
+        e.name == "reduce_sum" for term in terms for e in _makers(term)
+    )
+
+
+def _variance_beside(replay: Replay, node: Node) -> Node | None:
+    """Several operations of a norm layer can lose every digit, so the named one may not be its variance."""
+    differences = (n for n in replay.body.walk() if n.name == "sub" and line_of(n) == line_of(node))
+    return next(
+        (n for n in differences if replay.scope(n) == replay.scope(node) and _is_one_pass_variance(n)), None
+    )
+
+
 def _rewrite_of_difference(node: Node) -> str:
     terms = _makers(node)
     names, earlier = {term.name for term in terms}, {each.name for term in terms for each in _makers(term)}
@@ -69,8 +84,9 @@ def _rewrite_of_difference(node: Node) -> str:
         return "Write 1 - cos(x) as 2 * sin(x / 2) ** 2."
     if _has_one(node) and "logistic" in names:
         return "Write 1 - sigmoid(x) as sigmoid(-x), and its logarithm as jax.nn.log_sigmoid(-x)."
-    if any(map(_is_square, terms)) and "reduce_sum" in earlier:
-        is_flax = any(source.package_of(frame) == "flax" for frame in source.stack(node)[-3:])
+    if _is_one_pass_variance(node):
+        outside_jax = [name for name in map(source.package_of, source.stack(node)) if name != "jax"]
+        is_flax = outside_jax[-1:] == ["flax"]
         advice = " Flax's norm layers do with use_fast_variance=False." if is_flax else ""
         return f"Compute the variance in two passes, as jnp.var does: subtract the mean, then square.{advice}"
     if "add" in names and "dot_general" in names | earlier:
@@ -131,6 +147,9 @@ def describe(
     """`state` has the paths of the inputs that are too narrow for the updates of this line."""
     node, aval, dtype = culprit.node, culprit.node.eqn.outvars[0].aval, f"float{culprit.bits}"
     (kind, cause, rewrite), wider = _diagnose(node, growth), f"in {dtype}"
+    may_cancel = not (rewrite or state) and kind in (Cause.CANCELLATION, Cause.SMALL_TERM)
+    if may_cancel and (variance := _variance_beside(replay, node)):
+        kind, cause, rewrite = Cause.CANCELLATION, "cancellation", _rewrite_of_difference(variance)
     widen = (
         f"Keep {render.some_paths(state, 2)} in {dtype}."
         if state

@@ -86,7 +86,7 @@ class History:
     def _page(self) -> Page:
         lines = self.growth() or ["no call has passed"]
         if self.steps and not self.began:
-            lines = [f"no output grew from {self.unit} {self.steps[0]} to {self.steps[-1]}"]
+            lines = [f"no lasting growth from {self.unit} {self.steps[0]} to {self.steps[-1]}"]
         return Page([*map(Heading, lines), self.picture()], Tone.DOUBTFUL if self.began else Tone.GOOD)
 
     def _by_interest(self) -> list[str]:

@@ -1,5 +1,6 @@
 """Each kind of fault, with its line, its cause, and an error that NumPy confirms."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -74,6 +75,13 @@ def vanishing(x):
 def test_causes(fn, x, kind, words):
     found = blamed(fn, x)
     assert found.origin.kind == kind and words in " ".join(str(found).split())
+
+
+@pytest.mark.slow
+def test_flaxs_layer_norm_is_told_its_option():
+    x, layer = 3000 + normal(0, 32, 16), nn.LayerNorm(use_bias=False, use_scale=False)
+    origin = sn.precision(jax.grad(lambda x: jnp.mean(layer.apply({}, x)[:, 0] ** 2)), x).origin
+    assert origin.kind == "cancellation" and "use_fast_variance=False" in origin.hint
 
 
 def test_the_figure_that_was_tried_is_that_of_the_edited_step():
