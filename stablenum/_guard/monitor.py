@@ -185,10 +185,8 @@ class _Monitor(Evaluator):
         return bind(node.eqn, [box.unmasked() for box in boxes])
 
     def _record(self, node: Node, outs: list[jax.Array]) -> None:
-        tapes, number = self.state.tapes, self.taped.index(node)
-        at = tuple(self.iteration)
-        tape = [track.at[at].set(out) for track, out in zip(tapes[number], outs, strict=True)]
-        self.state = self.state._replace(tapes=[*tapes[:number], tape, *tapes[number + 1 :]])
+        tapes = effects.recorded(self.state.tapes, self.taped.index(node), self.iteration, outs)
+        self.state = self.state._replace(tapes=tapes)
 
     def _grade(self, check: Check, box: Twinned) -> None:
         if check.kind == "watch":

@@ -38,6 +38,12 @@ def blank_tape(node: Node) -> list[jax.Array]:
     return [jnp.zeros((*_trips(node), *var.aval.shape), var.aval.dtype) for var in node.eqn.outvars]
 
 
+def recorded(tapes: Tapes, number: int, iteration: list[ArrayLike], results: list[jax.Array]) -> Tapes:
+    """Returns the tapes with one callback's results in this iteration."""
+    tape = [track.at[tuple(iteration)].set(x) for track, x in zip(tapes[number], results, strict=True)]
+    return [*tapes[:number], tape, *tapes[number + 1 :]]
+
+
 def stand_in(node: Node, tape: list[jax.Array] | None, iteration: list[ArrayLike]) -> list[jax.Array]:
     """Returns results for a callback that is not called: those on its tape, or else zeros."""
     if tape is not None:

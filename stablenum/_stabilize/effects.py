@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
+from stablenum._jaxpr.effects import blank_tape, recorded, stand_in
 from stablenum._jaxpr.evaluate import Evaluator, bind
 from stablenum._jaxpr.nodes import Body, Node
 from stablenum._primitives import Kind
@@ -67,10 +67,7 @@ class _TapeRecorder(_Tape):
             return boxes[: len(node.eqn.outvars)]
         outs = bind(node.eqn, boxes)
         if node in self.numbers:
-            number, state = self.numbers[node], list(self.state)
-            pairs = zip(state[number], outs, strict=True)
-            state[number] = [track.at[tuple(self.iteration)].set(x) for track, x in pairs]
-            self.state = state
+            self.state = recorded(self.state, self.numbers[node], self.iteration, outs)
         return outs
 
     def enters(self, node: Node) -> bool:
@@ -81,7 +78,7 @@ class _Player(_Tape):
     def primitive(self, node: Node, boxes: Arrays) -> Arrays:
         if node not in self.numbers:
             return bind(node.eqn, boxes)
-        return [track[tuple(self.iteration)] for track in self.tracks[self.numbers[node]]]
+        return stand_in(node, self.tracks[self.numbers[node]], self.iteration)
 
 
 def needs_tape(body: Body) -> bool:
@@ -90,13 +87,8 @@ def needs_tape(body: Body) -> bool:
 
 def record(body: Body, args: Sequence[jax.Array]) -> list[Arrays]:
     """Runs `body` for its callbacks, and returns what each gave in each iteration."""
-
-    def blank(node: Node) -> Arrays:
-        trips = [loop.eqn.params["length"] for loop in node.loops()]
-        return [jnp.zeros((*trips, *var.aval.shape), var.aval.dtype) for var in node.eqn.outvars]
-
     recorder = _TapeRecorder(body, [])
-    recorder.state = [blank(node) for node in recorder.numbers]
+    recorder.state = list(map(blank_tape, recorder.numbers))
     recorder.run(body, lax.stop_gradient(list(args)))
     return recorder.state
 
