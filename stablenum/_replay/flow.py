@@ -395,6 +395,7 @@ def inherited(row: Op, op: Operation, measures: bool = True) -> list[Any]:
     found = [None if tag is None else spread_like(tag, out) for tag, out in zip(found, op.outs, strict=True)]
     # The derivative of max pooling takes one element of each window, and complex orderings can drop a NaN.
     is_bound = row.flow in _BOUNDS or is_complex_choice or (row.flow == "window" and len(op.values) > 1)
+    is_bound |= row.flow == "variadic" and any(map(jnp.iscomplexobj, op.outs))
     if not (measures and (is_bound or row.flow in _MAY_SPREAD_FURTHER)):
         return found
     return spread.measured(op.eqn, op.values, op.tags, op.outs, found, is_bound)

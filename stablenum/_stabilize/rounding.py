@@ -105,7 +105,10 @@ def with_noise(node: Node, operands: list[Box], result: Paired, settings: RunSet
     if node.name == "mul" or (node.name in SUMS and len(moving) == 2 and result.change is None):
         return out  # The operations before these have errors enough, and compiling more takes time.
     key = result if result.change is not None else moving[-1]
-    return _scaled(node, settings, out, key.near if key.change is None else key.change)
+    noisy = _scaled(node, settings, out, key.near if key.change is None else key.change)
+    # Adding 0 is exact. JAX 0.10's derivative of `eigh` relies on that, as it adds an identity matrix.
+    constants = [x for x in operands if not isinstance(x, Paired)] if node.name in SUMS else []
+    return jnp.where(constants[0] == 0, out, noisy) if constants else noisy
 
 
 def with_underflow(out: jax.Array, operands: Arrays, settings: RunSettings) -> jax.Array:

@@ -138,9 +138,16 @@ def test_a_maximum_inherits_from_the_winner_alone():
     assert failure(f, jnp.zeros(1)).report.origin.primitive == "div"
 
 
-def test_a_complex_maximum_inherits_from_the_nan_that_won():
+def _maximum_of_pairs(z):
+    return lax.reduce((z, jnp.arange(2)), (np.complex64(3), 0), lambda x, y: tuple(map(lax.max, x, y)), (0,))[
+        0
+    ]
+
+
+@pytest.mark.parametrize("maximum", [jnp.max, _maximum_of_pairs])
+def test_a_complex_maximum_inherits_from_the_nan_that_won(maximum):
     def f(a, b):
-        return lax.complex(jnp.log(a) + jnp.sqrt(b), jnp.arange(2.0)).max()
+        return maximum(lax.complex(jnp.log(a) + jnp.sqrt(b), jnp.arange(2.0)))
 
     a, b = jnp.array([-1.0, 1.0]), jnp.array([1.0, -1.0])
     assert failure(f, a, b).report.origin.primitive == ["log", "sqrt"][int(jax.jit(f)(a, b).imag)]

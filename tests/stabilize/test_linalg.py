@@ -50,7 +50,8 @@ def slow(*case):
 
 
 CASES = [
-    (matrix_root, np.diag([4.0, 4.0, 1.0])),
+    (matrix_root, np.eye(3)),
+    slow(matrix_root, np.diag([4.0, 4.0, 1.0])),
     slow(shrinkage, np.eye(4, 3) * [1, 1, 0]),
     slow(polar, 2 * np.eye(4, 2)),
     slow(best_rank_one, np.diag([2.0, 0.0, 0.0])[:2]),
