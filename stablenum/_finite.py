@@ -24,6 +24,7 @@ _MOST_JOINED = 64
 # Adam's second moments reach 1e-25, whose square is 0 in float32. With this factor the squares of 1e-28 to
 # 4e9 fit. Larger numbers are measured again, and smaller ones count as 0.
 _BEFORE_SQUARING = 2.0**32
+LEAST_QUICK = 1e-16  # Without that factor, squares begin to vanish at 1e-19.
 T = TypeVar("T")
 
 
@@ -109,12 +110,16 @@ def host_magnitude(x: ArrayLike) -> float:
     return math.nan if np.isnan(x).any() else float(size)
 
 
+def is_large(size: int) -> bool:
+    return size > _SMALL
+
+
 def _like_arrays(arrays: Sequence[jax.Array]) -> list[list[int]]:
     """Groups the positions of small arrays of one type. Each large array is a group of its own."""
     groups = collections.defaultdict(list)
     for i, x in enumerate(arrays):
         aval = jax.typeof(x)
-        groups[(aval.shape, aval.dtype, aval.sharding) if x.size <= _SMALL else i].append(i)
+        groups[i if is_large(x.size) else (aval.shape, aval.dtype, aval.sharding)].append(i)
     return list(groups.values())
 
 
@@ -133,10 +138,13 @@ def surely_finite(arrays: Sequence[ArrayLike]) -> jax.Array:
     return functools.reduce(jnp.logical_and, finite, jnp.array(True))
 
 
-def magnitudes(arrays: Sequence[ArrayLike]) -> jax.Array:
+def magnitudes(arrays: Sequence[ArrayLike], is_quick: bool = False) -> jax.Array:
     """Returns each array's root mean square, as fast as a plain sum. A single real number keeps its sign.
 
     It is NaN exactly if the array holds a NaN. An infinite one calls for an exact look.
+
+    Args:
+      is_quick: whether a large array may count as 0 below `LEAST_QUICK`. That takes half the time.
     """
     # The barrier keeps XLA from taking the factor out of the square.
     factor = lax.optimization_barrier(np.float32(_BEFORE_SQUARING))
@@ -145,9 +153,11 @@ def magnitudes(arrays: Sequence[ArrayLike]) -> jax.Array:
         count, axes = max(math.prod(rows.shape[1:]), 1), tuple(range(1, rows.ndim))
         if count == 1 and not jnp.iscomplexobj(rows):
             return rows.sum(axes)
-        parts = (rows.real, rows.imag) if jnp.iscomplexobj(rows) else (rows,)
-        sums = [jnp.sum(jnp.square(part * factor.astype(part.dtype)), axes) for part in parts]
-        return jnp.sqrt(functools.reduce(jnp.add, sums) / float(count)) / _BEFORE_SQUARING
+        parts = [rows.real, rows.imag] if jnp.iscomplexobj(rows) else [rows]
+        is_scaled = not (is_quick and is_large(count))
+        parts = [part * factor.astype(part.dtype) for part in parts] if is_scaled else parts
+        total = functools.reduce(jnp.add, [jnp.sum(jnp.square(part), axes) for part in parts])
+        return jnp.sqrt(total / float(count)) / (_BEFORE_SQUARING if is_scaled else 1)
 
     return _for_each(root_mean_square, arrays) if arrays else jnp.zeros(0, jnp.float32)
 

@@ -40,13 +40,14 @@ class Measures(NamedTuple):
     """What the device computes about the checked outputs.
 
     Attributes:
-      magnitudes: for each, as `_finite.magnitudes` gives it.
+      magnitudes: for each, as `_finite.magnitudes` gives it with `is_quick`.
       severities: for those at `examined`, in case a later call donates them before the host can look.
     """
 
     magnitudes: Any
     examined: tuple[int, ...] = ()
     severities: Any = None
+    is_quick: bool = False
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
@@ -99,14 +100,12 @@ class Outcome(NamedTuple):
       bad: the checks that it failed, unless a replay finds that their infinities are intended.
       assertion: the error of a chex assertion that failed.
       decisions: those that met a NaN or an infinity, with the flags of `monitor` that say which.
-      is_plain: whether every magnitude is finite, and there was nothing else to read.
     """
 
     magnitudes: np.ndarray
     bad: Mapping[Check, Severity] = types.MappingProxyType({})
     assertion: Exception | None = None
     decisions: Mapping[Node, int] = types.MappingProxyType({})
-    is_plain: bool = False
 
     @property
     def is_suspect(self) -> bool:

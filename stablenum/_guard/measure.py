@@ -22,11 +22,13 @@ from stablenum._replay.search import undisturbed
 from stablenum._step.traced import Check
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def check_outputs(examined: tuple[int, ...], outputs: list[jax.Array]) -> tuple[jax.Array, jax.Array | None]:
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def check_outputs(
+    examined: tuple[int, ...], outputs: list[jax.Array], is_quick: bool = False
+) -> tuple[jax.Array, jax.Array | None]:
     """Returns the magnitude of each output, and the severities of those at `examined`."""
     # A mean, because a maximum over devices need not keep a NaN.
-    magnitudes = over_replicas(_finite.magnitudes(outputs), _mean, outputs)
+    magnitudes = over_replicas(_finite.magnitudes(outputs, is_quick), _mean, outputs)
     if not examined:
         return magnitudes, None
     severities = lax.cond(
@@ -41,9 +43,9 @@ def _mean(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
     return lax.psum(x / lax.axis_size(axes), axes)
 
 
-def measure(outputs: list[jax.Array], examined: tuple[int, ...] = ()) -> Measures:
-    magnitudes, severities = check_outputs(examined, outputs)
-    return Measures(magnitudes, examined, severities)
+def measure(outputs: list[jax.Array], examined: tuple[int, ...] = (), is_quick: bool = False) -> Measures:
+    magnitudes, severities = check_outputs(examined, outputs, is_quick)
+    return Measures(magnitudes, examined, severities, is_quick)
 
 
 def measure_anywhere(outputs: Sequence[Value]) -> Measures:
@@ -74,7 +76,7 @@ def read(call: Dispatched) -> Outcome:
         call.undo()
         raise StepRaised(call, error) from None
     if call.monitored is None and math.isfinite(sum(magnitudes.tolist())):
-        return Outcome(magnitudes, is_plain=True)
+        return Outcome(magnitudes)
     with undisturbed():
         return _read_closely(call, magnitudes)
 
@@ -105,7 +107,7 @@ def _output_severities(call: Dispatched, magnitudes: np.ndarray) -> dict[Check, 
         if call.checks[i].limit is Severity.FINITE and call.checks[i] not in lenient
     ]
     if suspects:
-        _, examined, severities = call.measures
+        examined, severities = call.measures.examined, call.measures.severities
         known = dict(zip(examined, np.asarray(severities).tolist(), strict=True)) if examined else {}
         rest = [i for i in suspects if i not in known]
         known.update(
@@ -116,10 +118,21 @@ def _output_severities(call: Dispatched, magnitudes: np.ndarray) -> dict[Check, 
 
 
 def true_magnitudes(call: Dispatched, outcome: Outcome) -> np.ndarray:
-    """For a call that has passed, measures again the finite outputs whose squares overflowed."""
-    if outcome.is_plain:
-        return outcome.magnitudes
-    magnitudes, outputs = outcome.magnitudes.astype(np.float64), call.returned.outputs
+    """For a call that has passed, measures again the finite outputs whose squares overflowed or vanished."""
+    magnitudes, outputs, plan = outcome.magnitudes, call.returned.outputs, call.plan
+    if plan and plan.large_outputs:
+        plan.has_tiny_outputs = min(magnitudes[plan.large_outputs].tolist()) < _finite.LEAST_QUICK
+        if (
+            plan.has_tiny_outputs
+            and call.measures.is_quick
+            and outputs
+            and not any(map(donation.is_gone, outputs))
+        ):
+            with undisturbed():
+                magnitudes = np.asarray(measure(list(outputs), call.measures.examined).magnitudes)
+    if math.isfinite(sum(magnitudes.tolist())):
+        return magnitudes
+    magnitudes = magnitudes.astype(np.float64)
     for i in np.flatnonzero(np.isinf(magnitudes)).tolist() if outputs else ():
         is_finite = call.plan is None or i in call.plan.infinities.examined
         if is_finite and isinstance(outputs[i], jax.Array) and not donation.is_gone(outputs[i]):

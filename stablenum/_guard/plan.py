@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.experimental import checkify
 
+from stablenum._finite import is_large
 from stablenum._guard import monitor
 from stablenum._guard.batches import HealthyBatch
 from stablenum._guard.infinities import Infinities
@@ -28,17 +29,25 @@ class Plan:
 
     Attributes:
       frozen: the objects that the trace has read. If they change, it no longer stands for the step.
+      has_tiny_outputs: whether a large output of the latest call was too near 0 for the quick check.
     """
 
     def __init__(self, step: TracedStep, frozen: Snapshot) -> None:
         self.step, self.frozen = step, frozen
         self.explainer, self.infinities, self.healthy = Explainer(step), Infinities(step), HealthyBatch()
         self.judges: dict[Node | None, Judge] = {}  # By the fault whose patch they check.
+        self.has_tiny_outputs = False
         self._monitored: dict[tuple[Check, ...], Callable[..., Any]] = {}
 
     @functools.cached_property
     def roles(self) -> Roles:
         return guess_roles(self.step)
+
+    @functools.cached_property
+    def large_outputs(self) -> list[int]:
+        """Their places among the checked outputs."""
+        atoms = self.step.body.outvars
+        return [i for i, check in enumerate(self.step.outputs) if is_large(atoms[check.position].aval.size)]
 
     @functools.cached_property
     def losses(self) -> tuple[Check, ...]:

@@ -104,7 +104,8 @@ class Runner:
                 flat, result, Untraceable("its trace has just changed", "Call it again")
             )
         outputs = [outs[check.position] for check in step.outputs]
-        measures = measure(outputs, plan.infinities.examined if self._settings.lag else ())
+        examined = plan.infinities.examined if self._settings.lag else ()
+        measures = measure(outputs, examined, is_quick=not plan.has_tiny_outputs)
         returned = Returned(result, outputs)
         return Dispatched(flat, plan, returned, step.outputs, measures, monitored, followed, assertions)
 

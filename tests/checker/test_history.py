@@ -173,10 +173,12 @@ def test_thinning_keeps_a_peak_and_does_not_alias_with_a_periodic_output():
 
 
 @pytest.mark.parametrize("size", [1e-26, 1e-10, 1e15, 1e35])
-def test_the_magnitude_of_an_output_of_any_size(size):
-    guarded, x = sn.guard(lambda x: -x), np.float32([3, 4, 0, 0]) * np.float32(size)
-    guarded(x)
-    np.testing.assert_allclose(guarded.history.magnitudes["out"], 2.5 * size, 1e-5)
+@pytest.mark.parametrize("repeats", [1, 10_000])
+def test_the_magnitude_of_an_output_of_any_size(size, repeats):
+    guarded, sizes = sn.guard(lambda x: -x), np.float32([1, size, size, 1])
+    for each in sizes:
+        guarded(np.tile(np.float32([3, 4, 0, 0]), repeats) * each)
+    np.testing.assert_allclose(guarded.history.magnitudes["out"], 2.5 * sizes, 1e-4)
 
 
 def test_the_loss_leads_the_history_and_the_report_and_state_has_its_own_names():
