@@ -95,7 +95,8 @@ def _with_limits(runs: NearbyRuns, plain: Arrays, traced: Traced) -> tuple[Array
         # in its domain and meets a cotangent other than 0 is a corner itself. A cube root may be none.
         may_be_corners = traced.is_gradient and all(node.name != "cbrt" for node in traced.facts)
         are_corners = may_be_corners & (counts.not_corners + counts.outside == 0)
-        return results, [are_corners | has(x, ElementStatus.SETTLED | _NO_DERIVATIVE) for x in statuses]
+        known = ElementStatus.SETTLED | _NO_DERIVATIVE
+        return results, [has(x, known) | (are_corners & (x != ElementStatus.JUMPS)) for x in statuses]
 
     def keep() -> tuple[Arrays, Arrays]:
         return first.flat, [jnp.ones_like(x, bool) for x in first.flat]

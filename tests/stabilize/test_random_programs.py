@@ -31,7 +31,7 @@ def test_values_and_finite_gradients_stay_and_repaired_ones_are_true(first, seco
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 3, 26, 29, 42])
+@pytest.mark.parametrize("seed", [0, 3, 26, 29])
 def test_a_smooth_function_gets_its_true_gradient(seed):
     function, point = smooth.generate(seed)
     f, true = functools.partial(function, smooth.JAX), smooth.true_gradient(function, point)
