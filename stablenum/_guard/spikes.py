@@ -28,7 +28,7 @@ RECENT = 8  # Calls. A loss that triples with each is compared with the range th
 # should: a critic's grows a hundredfold while its agent finds the rewards.
 _RANGES, _RANGES_IF_NEVER_FELL = 10, 1000
 # A loss that has stayed this small may not have met its scale. With sparse rewards, a critic's loss fell from
-# 0.04 towards 0, and then went to 456 as the agent found them.
+# 0.04 towards 0, and then went to 2,700 as the agent found them. So a fall from there does not count.
 _SMALL, _RANGES_IF_SMALL = 0.1, 100_000
 _LEAST_RISE = 100  # For other losses. A batch of one example took a healthy one from 1 to 18.
 _CALM_CALLS = 32  # Below the limit, to end an episode.
@@ -68,7 +68,7 @@ class LossWatch:
 
     def _limit(self, high: float) -> float:
         extent = max(high - self._low, abs(self._early))
-        ranges = _RANGES if self._has_fallen else _RANGES_IF_NEVER_FELL
+        ranges = _RANGES if self._has_fallen and abs(self._early) >= _SMALL else _RANGES_IF_NEVER_FELL
         rise = _RANGES_IF_SMALL * extent if extent < _SMALL else max(ranges * extent, _LEAST_RISE)
         return self._early + rise if extent else math.inf
 

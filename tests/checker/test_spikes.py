@@ -155,6 +155,10 @@ def test_the_loss_is_what_the_step_differentiates(fn, positions):
 
 T, NOISE = np.arange(3000), np.random.default_rng(0).normal(size=3000)
 CURVES = {
+    "a critic that finds sparse rewards late": (
+        np.r_[np.geomspace(0.05, 1e-5, 300), np.linspace(0, 4.9, 370) ** 2, np.geomspace(24, 2700, 700)],
+        None,
+    ),
     "jitter after an exact fit": (np.exp(-T / 30) + 1e-3 * (T % 400 == 399), None),
     "a critic that learns of rewards": (0.01 * (1 + T) ** 0.8 * np.exp(0.3 * NOISE), None),
     "a policy's loss about zero": (0.02 * NOISE * (1 + T / 300), None),
