@@ -6,12 +6,14 @@ operand does not move, so its result is a constant and the zero slope is exact.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 
 from stablenum._finite import widen
@@ -25,13 +27,16 @@ from stablenum._stabilize.precision import bind_promoted
 from stablenum._stabilize.rules import Arrays, floats
 from stablenum._tree import is_inexact
 
+_LONGEST_CHAIN = 16
+
 
 class PairedRerun(PairedControl):
     def primitive(self, node: Node, boxes: list[Box]) -> list[Box]:
         if node in self._traced.inner_arguments:
             return [self._inner_argument(node, boxes[0])]
         if node.name in ("new_ref", "empty_ref"):
-            return [Paired(*(bind_promoted(node, list(map(run, boxes)))[0] for run in (here, near)))]
+            at_point, moved = (bind_promoted(node, list(map(run, boxes)))[0] for run in (here, near))
+            return [Paired(at_point, moved)]
         if not any(isinstance(x, Paired) for x in boxes):
             return super().primitive(node, boxes)
         if node.name == "and" and scopes.is_in(node, scopes.NO_DERIVATIVE):
@@ -43,7 +48,9 @@ class PairedRerun(PairedControl):
             x, is_size = boxes[0], May.BE_NEGATIVE not in self._traced.facts[node][0]
             return [Paired(here(x), jnp.where(here(x) == 0, near(x), here(x))) if is_size else here(x)]
         is_derivative = self._traced.slopes(node) or any(self._tangents(node))
-        return [*(self._derivative if is_derivative else self._value)(node, boxes)]
+        results = (self._derivative if is_derivative else self._value)(node, boxes)
+        depth = 1 + max(x.depth for x in boxes if isinstance(x, Paired))
+        return [_at_depth(x, depth) for x in results]
 
     def _inner_argument(self, node: Node, x: Box) -> Paired:
         step, direction, mode = self._settings.step, self._settings.direction, self._settings.mode
@@ -177,6 +184,14 @@ class PairedRerun(PairedControl):
         self._count(outside=has_left)
         x.near = jnp.where(has_left & self._settings.mode.reflects, 2 * edge.point - x.near, x.near)
         x.change = x.change if edge.point else None
+
+
+def _at_depth(x: Paired, depth: int) -> Paired:
+    """Ends a long chain. XLA compiles a chain again into each of its readers, which takes quadratic time."""
+    if depth < _LONGEST_CHAIN or effects.is_ref(x.here):
+        return dataclasses.replace(x, depth=depth)
+    at_point, moved = lax.optimization_barrier((x.here, x.near))
+    return Paired(at_point, moved, x.change)
 
 
 def _is_moved_zero(x: Box) -> jax.Array:

@@ -17,11 +17,13 @@ class Paired:
     Attributes:
       change: `near - here` before it is rounded, for as long as the value is linear in the arguments. So
         `x - 1e6` moves by 1e-9 although `x` cannot.
+      depth: the length of the longest chain of operations that XLA may fuse to compute it.
     """
 
     here: jax.Array
     near: jax.Array
     change: jax.Array | None = None
+    depth: int = dataclasses.field(default=0, metadata={"static": True})
 
 
 Box = jax.Array | Paired

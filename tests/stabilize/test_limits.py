@@ -312,3 +312,17 @@ def test_a_limit_a_norm_at_zero_and_padding_meet_in_a_network():
         2e-3,
         1e-3,
     )
+
+
+@pytest.mark.slow
+def test_xla_compiles_a_long_formula_once_and_not_into_each_reader():
+    def f(x):
+        y = jnp.cos(jnp.sqrt(x))
+        for _ in range(20):
+            y = y * (0.5 + 0.5 * y)
+        return y
+
+    lowered = jax.jit(jax.grad(sn.stabilize(f))).lower(0.0)
+    compiled = lowered.compile()
+    assert_close(compiled(0.0), -0.5 * 1.5**20, 1e-3)
+    assert compiled.as_text().count("\n") < 2 * lowered.as_text().count("\n")
