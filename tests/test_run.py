@@ -50,6 +50,9 @@ def test_a_healthy_program_of_many_kinds_of_call(run):
         x = step(step(jnp.ones(2), power=2), power=2)
         compiled = step.lower(x, power=3).compile()
         print(compiled(x + 1), compiled.as_text()[:9], jax.pmap(jnp.sin)(x))
+        traced = step.trace(x, power=4)
+        print(traced.lower().compile()(x + 1), len(traced.jaxpr.eqns))
+        print(jax.export.export(jax.jit(jnp.sin))(x).fun_name)
         print(lax.fori_loop(0, 9, lambda i, x: x * i + 1, 1.0), lax.while_loop(lambda x: x < 9, jnp.exp, 0.1))
         print(jax.grad(lambda x: jnp.where(x > 0, 0, lax.map(jnp.log, x[None])[0] * 0 + x))(1.0))
         print(jax.jit(lambda x: jnp.where(x > 0, x, -jnp.inf))(x - 9))
@@ -58,7 +61,7 @@ def test_a_healthy_program_of_many_kinds_of_call(run):
         "--stop",
         "-m",
     )
-    assert errors.splitlines() == ["stablenum: guarded 7 calls; found no failure."]
+    assert errors.splitlines() == ["stablenum: guarded 8 calls; found no failure."]
 
 
 FAILING = """

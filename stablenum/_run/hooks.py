@@ -17,7 +17,7 @@ from typing import Any
 from stablenum._run.totals import Totals
 
 # The jitted functions that these make are ours, or the inside of an `nnx.jit` that is watched as a whole.
-_NOT_WATCHED = ("stablenum", "flax.nnx.transforms.compilation", "jax.")
+_NOT_WATCHED = ("stablenum.", "flax.nnx.transforms.compilation", "jax.")
 
 
 def install(totals: Totals) -> None:
@@ -111,7 +111,7 @@ class Watched:
         self._session: Any = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _caller(1).startswith("stablenum"):  # The program guards this function by itself.
+        if _caller(1).startswith("stablenum."):  # The program guards this function by itself.
             return self._compiled(*args, **kwargs)
         return self.call(args, kwargs, functools.partial(self._compiled, *args, **kwargs))
 
@@ -127,10 +127,19 @@ class Watched:
         return self._session.call(args, kwargs, plain)
 
     def lower(self, *args: Any, **kwargs: Any) -> Any:
-        return _Lowered(self, self._compiled.lower(*args, **kwargs), (args, kwargs))
+        return self._staged(self._compiled.lower(*args, **kwargs), (args, kwargs))
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
-        return self._compiled.trace(*args, **kwargs)
+        return self._staged(self._compiled.trace(*args, **kwargs), (args, kwargs))
+
+    def _staged(self, stage: Any, inputs: Any) -> Any:
+        """Has the executable that is compiled from `stage` watched too."""
+        from stablenum._guard.ahead_of_time import Stage
+
+        def watched(executable: Any, options: Any) -> Watched:
+            return Watched(self._totals, executable, (self._compiled, inputs, options))
+
+        return stage if _caller(2).startswith(_NOT_WATCHED) else Stage(stage, watched)
 
     @property
     def jitted_fn(self) -> Any:
@@ -151,18 +160,3 @@ class Watched:
 
     def __deepcopy__(self, memo: object) -> Watched:
         return self
-
-
-class _Lowered:
-    """Stands in for what `lower` returns, so that the executable is watched too."""
-
-    def __init__(self, watched: Watched, lowered: Any, inputs: Any) -> None:
-        self._watched, self._lowered, self._inputs = watched, lowered, inputs
-
-    def compile(self, *args: Any, **options: Any) -> Watched:
-        compiler_options = (*args, options.get("compiler_options"))[0] or {}
-        lowered_for = self._watched._compiled, self._inputs, compiler_options
-        return Watched(self._watched._totals, self._lowered.compile(*args, **options), lowered_for)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_lowered"), name)

@@ -22,6 +22,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 def run(program: list[str], is_module: bool, options: Flags) -> int:
     """`program` is the script or the module, and then its arguments. Returns the exit status."""
     program = program[1:] if program[:1] == ["--"] else program
+    if program:
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(program[0]))
     if problem := _problem(program, is_module, options):
         say(problem)
         return 2
@@ -46,7 +48,6 @@ def _problem(program: list[str], is_module: bool, options: Flags) -> str | None:
         return "Name the program to run, as in `stablenum run train.py` or `stablenum run -m package.module`."
     if options.budget is not None and not options.budget >= 0:
         return f"--budget must be 0 seconds or more, not {options.budget}."
-    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(program[0]))
     if is_module:  # Finding a submodule would run its package, which may import JAX.
         is_found = program[0][:1] != "." and importlib.util.find_spec(program[0].partition(".")[0])
         return None if is_found else f"There is no module named {program[0]}. Check the name and the folder."

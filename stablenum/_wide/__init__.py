@@ -4,11 +4,11 @@ Every float is held in float64, so rounding is something that an operation does 
 turned on for each one. With none rounding, the run is the truth. With all, it is the step as written. With
 all but one line, it is the step with that line in a wider dtype.
 
-Take `1 - jnp.exp(-x)` at x = 1e-8 in float32. `run_in_float64` binds `neg`, `exp` and `sub` to float64
+Take `1 - jnp.exp(-x)` at x = 1e-8 in float32. A `WideProgram` binds `neg`, `exp` and `sub` to float64
 operands and returns 1e-8. Let `exp` round, and `operations.py` takes its 0.99999999 to 1, so the result is 0.
 `evaluator.py` threads this through loops and branches, and `shards.py` puts all shards on one device.
 """
 
-from stablenum._wide.run import WideProgram, WideRun, WideStep, run_in_float64, run_with_wider_line
+from stablenum._wide.run import WideProgram, WideRun, WideStep
 
-__all__ = ["WideProgram", "WideRun", "WideStep", "run_in_float64", "run_with_wider_line"]
+__all__ = ["WideProgram", "WideRun", "WideStep"]

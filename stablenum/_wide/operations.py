@@ -23,7 +23,6 @@ OWN, SINGLE, DOUBLE = 0, 32, 64
 PRODUCT_BITS = {"gpu": {"DEFAULT": 10, "HIGH": 10}, "tpu": {"DEFAULT": 7, "HIGH": 15}}
 _ALGORITHM_BITS = {"BF16_BF16_F32": 7, "BF16_BF16_F32_X3": 15, "TF32_TF32_F32": 10, "F16_F16_F32": 10}
 _STEPS = ("floor", "ceil", "round", "sign")
-_NO_SHARDING = {"sharding": None, "out_sharding": None}
 
 
 def wide_dtype(dtype: Any) -> Any:
@@ -101,7 +100,7 @@ def product_bits(node: Node, platform: str) -> int | None:
 def apply(node: Node, values: Sequence[Value], **changes: Any) -> list[Value]:
     """Binds the node's primitive with no sharding, and with the random bits that it was traced for."""
     eqn = node.eqn
-    unsharded = {name: None for name in _NO_SHARDING if name in eqn.params}
+    unsharded = {name: None for name in ("sharding", "out_sharding") if name in eqn.params}
     with eqn.ctx.manager:  # It holds the step's mesh too.
         is_partitionable = jax.config.jax_threefry_partitionable
     with jax.threefry_partitionable(is_partitionable):

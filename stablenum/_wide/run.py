@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -219,20 +219,3 @@ class WideProgram:
             outs, (found, trips) = jax.tree.map(to_host, self._run(list(inputs), given, records))
         by_node = {node: found[number] for node, number in wiring.recorded.items()}
         return WideRun(outs, by_node, int(trips), bool(trips >= given.most_trips), wide.not_widened)
-
-
-def run_in_float64(wide: WideStep, arrays: Sequence[Value], recorded: Sequence[Node] = ()) -> WideRun:
-    """Runs the step on its flat `arrays` with no rounding, the same random draws and no side effect."""
-    return WideProgram(wide, recorded=recorded)(wide.inputs(arrays))
-
-
-def run_with_wider_line(
-    wide: WideStep, arrays: Sequence[Value], lines: Collection[Line], bits: int = SINGLE
-) -> WideRun:
-    """Runs the step with each operation in its own dtype, but those of `lines` in float32 or float64.
-
-    What such a line computes stays wide until another line computes with it, also in a loop's carry or an
-    output. An operation that rounds can overflow, as it does in the step.
-    """
-    chosen = {node: bits if line_of(node) in lines else OWN for node in wide.rounding}
-    return WideProgram(wide, wide.rounding)(wide.inputs(arrays), chosen)

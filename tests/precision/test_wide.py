@@ -9,7 +9,8 @@ from jax.sharding import AxisType
 
 from stablenum._guard.guard import step_of
 from stablenum._step.single import trace_call
-from stablenum._wide import WideProgram, WideStep, run_in_float64, run_with_wider_line
+from stablenum._wide import WideProgram, WideStep
+from stablenum._wide.operations import OWN, SINGLE
 from stablenum._wide.run import line_of
 from tests.precision.support import HALF, distance, in_float64, normal
 from tests.support import four_devices, mesh
@@ -18,6 +19,15 @@ from tests.support import four_devices, mesh
 def prepared(fn, *args, **options):
     step, call = trace_call("test", step_of(fn), (args, {}))
     return WideStep(step, **options), call.arrays
+
+
+def run_in_float64(wide, arrays, recorded=()):
+    return WideProgram(wide, recorded=recorded)(wide.inputs(arrays))
+
+
+def run_with_wider_line(wide, arrays, lines):
+    chosen = {node: SINGLE if line_of(node) in lines else OWN for node in wide.rounding}
+    return WideProgram(wide, wide.rounding)(wide.inputs(arrays), chosen)
 
 
 def assert_as_with_x64(fn, *args):
