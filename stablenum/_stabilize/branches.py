@@ -81,6 +81,23 @@ def _compared(node: Node, operands: list[Box], gap: jax.Array, rounded: jax.Arra
     return jnp.where(gap == 0, getattr(lax, node.name)(gap + (changes[0] - changes[1]), 0 * gap), rounded)
 
 
+def at_kink(node: Node, facts: list[Fact], operands: list[Box]) -> jax.Array:
+    """Tells where the node may do one thing on one side of the point, and another on the other.
+
+    That can cancel the corner of a norm: `where(x >= 3, 1, -1) * norm(x - 3)` is `x - 3`.
+    """
+    if not _is_real(operands[0]) or any(May.BE_EXTREMUM in fact for fact in facts):
+        return jnp.array(False)
+    if node.name in (*COMPARISONS, "max", "min", "abs"):
+        at_point, nearby = (
+            widen(run(operands[0])) - sum(map(widen, map(run, operands[1:]))) for run in (here, near)
+        )
+        return (at_point == 0) & (nearby != 0)
+    if is_decision(node):
+        return 2 * here(operands[0]) % 1 == 0
+    return jnp.array(bool(node.op.orders or node.op.extremum) or node.name in ("clamp", "rem"))
+
+
 def is_decision(node: Node) -> bool:
     to_integer = node.name == "convert_element_type" and not is_inexact(node.eqn.outvars[0].aval)
     return to_integer or node.name in ("max", "min", *COMPARISONS, *ROUNDINGS)

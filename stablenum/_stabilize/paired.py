@@ -60,8 +60,9 @@ class PairedRerun(PairedControl):
         change = nearby.displacement(
             point, step, direction, seed, jnp.logical_not(mode.reflects), mode.is_relative
         )
-        before = x.change if isinstance(x, Paired) else 0
-        return Paired(point, near(x) + change, None if before is None else before + change)
+        if (before := x.change if isinstance(x, Paired) else 0) is None:
+            return Paired(point, near(x) + change)
+        return rounding.with_change(point, before + change, self._settings)
 
     def _derivative(self, node: Node, boxes: list[Box]) -> list[Paired]:
         """Applies an operation to tangents."""
@@ -140,6 +141,8 @@ class PairedRerun(PairedControl):
             self._count(ties=guards)
         if node.name == "bitcast_convert_type" and floats([here(boxes[0])]):  # As in `copysign`.
             self._count(ties=_is_moved_zero(boxes[0]))
+        if is_formula and self._settings.is_noisy is False:
+            self._count(not_norms=branches.at_kink(node, facts, boxes))
         if branches.is_decision(node):
             if is_formula and node.name in COMPARISONS and floats([here(boxes[0])]):
                 self._count(ties=_is_moved_zero(boxes[0]) | _is_moved_zero(boxes[-1]))
@@ -147,7 +150,8 @@ class PairedRerun(PairedControl):
                 branches.decide(node, facts, boxes, Paired(at_point[0], outs[0]), self._settings, is_formula)
             ]
         if changes:
-            results = list(map(rounding.with_change, at_point, changes))
+            settings = self._settings if is_formula else self._settings._replace(is_noisy=False)
+            results = [rounding.with_change(*pair, settings) for pair in zip(at_point, changes, strict=True)]
             if guards is not None:
                 results[0].near = jnp.where(guards, outs[0], results[0].near)
         else:
@@ -181,7 +185,7 @@ class PairedRerun(PairedControl):
         if node.name == "pow":  # A whole power takes any base.
             is_fraction = jnp.asarray(near(boxes[1]) % 1 != 0)
             has_left &= is_fraction if is_fraction.shape == has_left.shape else is_fraction.any()
-        self._count(outside=has_left)
+        self._count(outside=has_left, not_norms=has_left & (x.here == edge.point))
         x.near = jnp.where(has_left & self._settings.mode.reflects, 2 * edge.point - x.near, x.near)
         x.change = x.change if edge.point else None
 

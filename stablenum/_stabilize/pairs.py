@@ -82,7 +82,8 @@ class Counts(NamedTuple):
     Attributes:
       moved: operands and slopes that are singular at the point, and different nearby.
       needed: singular slopes that are different nearby. If there are none, the zero slopes are exact.
-      not_norms: those of the needed that are not the slopes of norms.
+      not_norms: those of the needed that are not the slopes of norms, and the kinks and ends of domains that
+        may give a norm a sign.
       not_corners: those of the needed that meet a zero tangent, so that their product may have a limit.
       ties: zeros that have moved, and that are tested or meet an epsilon.
       outside: operands that have left their domain.

@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 from stablenum._jaxpr.nodes import Node
+from stablenum._mesh import reduced, unreduced_like
 from stablenum._primitives import SUMS, Kind
 from stablenum._stabilize.pairs import Box, Paired, RunSettings, here, near
 from stablenum._stabilize.precision import bind_promoted
@@ -42,8 +43,12 @@ def exact_changes(node: Node, operands: list[Box]) -> Arrays | None:
     return bind_promoted(node, [changes.get(i, x) for i, x in enumerate(constants)])
 
 
-def with_change(x: jax.Array, change: jax.Array) -> Paired:
-    return Paired(x, jnp.where(jnp.isfinite(x), x + change, x), change)
+def with_change(x: jax.Array, change: jax.Array, settings: RunSettings) -> Paired:
+    """The sum may lose a change that `x - 2` keeps, and `x * log(x / 2) - (x - 2)` then looks settled."""
+    moved = x + change
+    if settings.is_noisy is not False:
+        moved = unreduced_like(_scaled("change", settings, reduced(moved), reduced(change)), moved)
+    return Paired(x, jnp.where(jnp.isfinite(x), moved, x), change)
 
 
 def with_same_error(at_point: jax.Array, exact: jax.Array, nearby: jax.Array) -> Paired:
@@ -94,18 +99,18 @@ def with_noise(node: Node, operands: list[Box], result: Paired, settings: RunSet
     """Returns `result.near` with an error of up to twice the dtype's epsilon."""
     op, out = node.op, result.near
     moving = [x for x in operands if isinstance(x, Paired) and floats([x.here])]
-    if op.exact or op.copies or not moving:
+    if op.exact or op.copies or not moving or result.change is not None:
         return out
     if op.kind in (Kind.REDUCTION, Kind.PRODUCT, Kind.MATRIX):
-        return _scaled(node, settings, out, out if result.change is None else result.change)
+        return _scaled(node.name, settings, out, out)
     if op.kind is not Kind.ELEMENTWISE:
         return out
     if op.underflows and len(moving) == len(operands) and node.name not in ("exp", "logistic", "erfc"):
         out = with_underflow(out, [x.near for x in moving], settings)
-    if node.name == "mul" or (node.name in SUMS and len(moving) == 2 and result.change is None):
+    if node.name == "mul" or (node.name in SUMS and len(moving) == 2):
         return out  # The operations before these have errors enough, and compiling more takes time.
-    key = result if result.change is not None else moving[-1]
-    noisy = _scaled(node, settings, out, key.near if key.change is None else key.change)
+    key = moving[-1]
+    noisy = _scaled(node.name, settings, out, key.near if key.change is None else key.change)
     # Adding 0 is exact. JAX 0.10's derivative of `eigh` relies on that, as it adds an identity matrix.
     constants = [x for x in operands if not isinstance(x, Paired)] if node.name in SUMS else []
     return jnp.where(constants[0] == 0, out, noisy) if constants else noisy
@@ -117,9 +122,9 @@ def with_underflow(out: jax.Array, operands: Arrays, settings: RunSettings) -> j
     return jnp.where(is_lost, jnp.finfo(out.dtype).tiny * (1 + settings.seed % 256).astype(out.dtype), out)
 
 
-def _scaled(node: Node, settings: RunSettings, x: jax.Array, key: jax.Array) -> jax.Array:
+def _scaled(name: str, settings: RunSettings, x: jax.Array, key: jax.Array) -> jax.Array:
     """Equal keys give equal errors, so that `f(x) - f(x)` stays 0. A key of 0 gives none."""
-    factor = (settings.seed ^ np.uint32(zlib.crc32(node.name.encode()))) | 1
+    factor = (settings.seed ^ np.uint32(zlib.crc32(name.encode()))) | 1
     bits = _bits(key.real) * factor
     random = jnp.where(key == 0, 0, bits.astype(jnp.int32).astype(jnp.float32))
     epsilons = random * (np.float32(2**-30) * settings.is_noisy)

@@ -15,8 +15,9 @@ from stablenum._stabilize import nearby
 from stablenum._stabilize.analysis import Traced
 from stablenum._stabilize.packing import Packing
 from stablenum._stabilize.paired import PairedRerun
-from stablenum._stabilize.pairs import Box, Counts, Paired, RunSettings, here, near
+from stablenum._stabilize.pairs import Box, Counts, RunSettings, here, near
 from stablenum._stabilize.program import Program
+from stablenum._stabilize.rounding import with_change
 from stablenum._stabilize.rules import Arrays, placed
 
 
@@ -74,7 +75,7 @@ class NearbyRuns:
             changes = [jnp.where(flags, x, 0) for flags, x in zip(needed, changes, strict=True)]
         changes = lax.optimization_barrier(changes)  # Or XLA compiles them again into each of their readers.
         pairs = zip((self._args[i] for i in self._moving), self._arguments.unpack(changes), strict=True)
-        args = placed(self._args, self._moving, (Paired(x, x + change, change) for x, change in pairs))
+        args = placed(self._args, self._moving, (with_change(x, change, settings) for x, change in pairs))
         rerun = PairedRerun(self._traced, settings)
         results, sound, values = rerun.outcome(args)
         flat = [widen(here(x)) for x in results]

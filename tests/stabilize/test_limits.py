@@ -198,9 +198,29 @@ def test_an_exact_fit_among_rows_that_are_nearly_exact(length):
     assert_close(gradient(lambda w: loss(w, length), w), true, 1e-3, 1e-8)
 
 
+# Each is `x - 3` near 3, the last on its domain.
+SIGNED_NORMS = {
+    "copysign": lambda x: jnp.copysign(norm(x - 3), x - 3),
+    "where": lambda x: jnp.where(x >= 3, 1, -1) * norm(x - 3),
+    "cond": lambda x: lax.cond(x >= 3, lambda: norm(x - 3), lambda: -norm(x - 3)),
+    "floor": lambda x: (2 * jnp.floor(x) - 5) * norm(x - 3),
+    "argmax": lambda x: (1 - 2 * jnp.stack([x, 3]).argmax()) * norm(x - 3),
+    "domain": lambda x: norm(x - 3) + (x - 3) ** 2.5,
+}
+
+
 @pytest.mark.slow
-def test_a_norm_that_is_given_a_sign_has_a_derivative():
-    assert_close(gradient(lambda x: jnp.copysign(jnp.sqrt(x * x), x), 0.0), 1.0, 1e-3)
+@pytest.mark.parametrize("name", SIGNED_NORMS)
+def test_a_norm_that_is_given_a_sign_has_a_derivative(name):
+    assert_close(gradient(SIGNED_NORMS[name], 3.0), 1.0, 1e-3)
+
+
+@pytest.mark.slow
+def test_a_step_that_one_term_loses_and_another_keeps_shows_no_limit():
+    def deviance_residual(count):
+        return jnp.sign(count - 2) * jnp.sqrt(2 * (count * jnp.log(count / 2) - (count - 2)))
+
+    assert_close(gradient(deviance_residual, 2.0), 0.5**0.5, 3e-3)
 
 
 @pytest.mark.slow

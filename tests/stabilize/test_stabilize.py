@@ -177,11 +177,11 @@ def test_forward_mode_at_a_masked_class():
 def test_a_tangent_that_reaches_a_carry_in_the_second_trip():
     def f(x):
         def step(carry, _):
-            return (x, carry[0], jnp.where(carry[1] > 0, jnp.sqrt(carry[1]), 0) * jnp.log(carry[1] + 4)), None
+            return (x, carry[0], jnp.cos(jnp.sqrt(carry[1]))), None
 
         return lax.scan(step, (1.0, 1.0, 1.0), length=3)[0][2]
 
-    assert jax.jit(jax.grad(sn.stabilize(f)))(-3.0) == 0
+    assert_close(gradient(f, 0.0), -0.5, 1e-3)
 
 
 @pytest.mark.slow
