@@ -145,6 +145,12 @@ class Traced(dataflow.Forward[Fact]):
         return set(filter(may_cancel, producers(places, lambda node: node.name == "sub" or _is_layer(node))))
 
     @functools.cached_property
+    def kinks(self) -> set[Node]:
+        """Those that may have an uneven kink. That of `abs` is even, but for a sum like `x + abs(x)`."""
+        terms = producers([x for node in self.differences for x in dataflow.operands(node)], _is_layer)
+        return {node for node in self.formulas if node.name != "abs" or node in terms}
+
+    @functools.cached_property
     def slope_factors(self) -> set[Node]:
         """The last operations that make a slope that may be singular, and that no value needs."""
         slopes = [

@@ -46,8 +46,9 @@ class Evidence(NamedTuple):
 
     Attributes:
       rank: how many of the singular operands they move. A finding stands until one of a higher rank comes.
-      may_differ: whether they can show that there is no limit.
+      is_resolved: whether even the smallest of them moves those of the first probe.
       is_far: whether they are too far from the point to be sure of that.
+      has_strayed: whether they exceed the distance to a singular point of many operands that are not at one.
       is_large: whether they are larger than the arguments.
       is_tiny: whether they are so small that a jump of the values must be a true one.
       is_reflected: whether an operand has been reflected into its domain.
@@ -55,8 +56,9 @@ class Evidence(NamedTuple):
     """
 
     rank: jax.Array
-    may_differ: jax.Array
+    is_resolved: jax.Array
     is_far: jax.Array
+    has_strayed: jax.Array
     is_large: jax.Array
     is_tiny: jax.Array
     is_reflected: jax.Array
@@ -116,7 +118,7 @@ def _approach(new: Limit, flat: jax.Array) -> jax.Array:
 
 
 def _is_flat(new: Limit, flat: jax.Array) -> jax.Array:
-    return abs(new.value - flat) <= 2 * new.error
+    return abs(new.value - flat) <= 2 * new.error + 16 * jnp.finfo(flat.dtype).eps * abs(flat)
 
 
 def update(
@@ -124,13 +126,14 @@ def update(
 ) -> ElementFindings:
     """Takes in a step. `flat` is the derivative with zero slopes. `largest` is the array's largest `size`."""
     is_flat = _is_flat(new, flat)
-    is_accurate = (new.error <= jnp.maximum(_TOLERANCE * abs(new.value), _FLOOR * largest)) | (
-        _approach(new, flat) > 0
-    )
+    # Rows that nearly fit have huge slopes under a root, beside which the terms further away are all small.
+    has_faded = evidence.has_strayed & (abs(new.value) + 2 * new.error < abs(flat) / 2)
+    floor = jnp.where(has_faded, 0, _FLOOR * largest)
+    is_accurate = (new.error <= jnp.maximum(_TOLERANCE * abs(new.value), floor)) | (_approach(new, flat) > 0)
     # While rounding holds an operand still, the terms stay at the zero slope, which shows nothing.
-    is_evidence = (evidence.rank >= _ENOUGH) | ((evidence.rank == _SOME) & ~is_flat)
+    is_evidence = (evidence.rank >= _SOME) & (evidence.is_resolved | ~is_flat)
     agrees = is_evidence & is_accurate & jnp.isfinite(new.error) & ~new.diverges
-    differs = evidence.may_differ & new.differs & ~agrees & old.is_open
+    differs = evidence.is_resolved & ~evidence.is_large & new.differs & ~agrees & old.is_open
     cases = {
         ElementStatus.SETTLED: agrees & (~evidence.jumps | (is_flat & evidence.is_tiny)),
         ElementStatus.JUMPS: agrees,

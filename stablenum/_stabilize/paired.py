@@ -141,7 +141,7 @@ class PairedRerun(PairedControl):
             self._count(ties=guards)
         if node.name == "bitcast_convert_type" and floats([here(boxes[0])]):  # As in `copysign`.
             self._count(ties=_is_moved_zero(boxes[0]))
-        if is_formula and self._settings.is_noisy is False:
+        if self._settings.is_noisy is False and node in self._traced.kinks:
             self._count(not_norms=branches.at_kink(node, facts, boxes))
         if branches.is_decision(node):
             if is_formula and node.name in COMPARISONS and floats([here(boxes[0])]):
@@ -178,7 +178,10 @@ class PairedRerun(PairedControl):
             # If it is known to have moved, this step is too small to tell anything.
             settled = x.here if x.change is None else jnp.where(x.change == 0, x.here, jnp.nan)
             x.near = jnp.where(stays, settled, x.near)
-        self._count(moved=(x.here == edge.point) & (x.near != edge.point))
+        self._count(
+            moved=(x.here == edge.point) & (x.near != edge.point),
+            strays=(x.here != edge.point) & (abs(x.near - x.here) > abs(x.here - edge.point)),
+        )
         if not edge.is_end or jnp.iscomplexobj(x.here):
             return
         has_left = (edge.side * (x.here - edge.point) >= 0) & (edge.side * (x.near - edge.point) < 0)

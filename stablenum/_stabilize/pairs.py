@@ -87,6 +87,7 @@ class Counts(NamedTuple):
       not_corners: those of the needed that meet a zero tangent, so that their product may have a limit.
       ties: zeros that have moved, and that are tested or meet an epsilon.
       outside: operands that have left their domain.
+      strays: regular operands that have moved further than their distance from a singular point.
       doubt: the sum of the needed slopes themselves, which is not finite. A NaN that the search leaves is
         computed from it, and so a report traces that NaN to their lines and not to one that was repaired.
     """
@@ -97,9 +98,10 @@ class Counts(NamedTuple):
     not_corners: jax.Array
     ties: jax.Array
     outside: jax.Array
+    strays: jax.Array
     doubt: jax.Array
 
     @staticmethod
     def none() -> Counts:
         zero = jnp.int32(0)
-        return Counts(zero, zero, zero, zero, zero, zero, jnp.float32(0))
+        return Counts(zero, zero, zero, zero, zero, zero, zero, jnp.float32(0))

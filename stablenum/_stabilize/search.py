@@ -49,6 +49,7 @@ _ATTEMPTS = (
 )
 _TAKES = np.int8([takes for takes, _ in _ATTEMPTS])
 _MODES = np.array([mode for _, mode in _ATTEMPTS])
+_FIRST_TO_FLATTEN = [mode.flattens for _, mode in _ATTEMPTS].index(True)
 
 
 def repair(program: Program, args: Sequence[jax.Array], plain: Arrays) -> Arrays:
@@ -88,13 +89,15 @@ def _with_limits(runs: NearbyRuns, plain: Arrays, traced: Traced) -> tuple[Array
             )
             for x, is_sound, flat in rows
         ]
-        attempt = functools.partial(_attempt, runs, first.flat)
-        start = _next_attempt(-1, statuses), statuses, first.flat
-        _, statuses, results = lax.while_loop(lambda state: state[0] < len(_ATTEMPTS), attempt, start)
         # In a fit that is nearly exact, the corners of the other rows hide every trend. But a root that stays
         # in its domain and meets a cotangent other than 0 is a corner itself. A cube root may be none.
         may_be_corners = traced.is_gradient and all(node.name != "cbrt" for node in traced.facts)
         are_corners = may_be_corners & (counts.not_corners + counts.outside == 0)
+        # To flatten corners gives the zero slopes, unless a guard such as `where(r > 0, r, 1)` hides a limit.
+        count = jnp.where(are_corners & (counts.ties == 0), _FIRST_TO_FLATTEN, len(_ATTEMPTS))
+        attempt = functools.partial(_attempt, runs, first.flat)
+        start = _next_attempt(-1, statuses), statuses, first.flat
+        _, statuses, results = lax.while_loop(lambda state: state[0] < count, attempt, start)
         known = ElementStatus.SETTLED | _NO_DERIVATIVE
         return results, [has(x, known) | (are_corners & (x != ElementStatus.JUMPS)) for x in statuses]
 

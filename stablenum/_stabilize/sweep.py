@@ -100,15 +100,17 @@ def sweep(
         count = jnp.where(level < 0, len(_PROBES), DIRECTIONS).astype(jnp.int32)
         window = lax.fori_loop(jnp.int32(0), count, functools.partial(run, level), window)
         probed = jnp.where(level < 0, window.moved[-1], probed)
-        is_resolved = (level >= TERMS - 1) & (window.moved[0, 0] >= probed[0])
-        state = _State(level, probed, resolved + is_resolved, window, found)
+        state = _State(level, probed, resolved + _is_resolved(level, window, probed), window, found)
         found = _read(state, runs, mode, flat, opposites_cancel)
         stands = (level < 0) & (window.counts.needed[-1, :2].sum() == 0)
         return state._replace(level=level + 1, found=[findings.settle(x, stands) for x in found])
 
     def going(state: _State) -> jax.Array:
         is_open = functools.reduce(jnp.logical_or, [found.is_open.any() for found in state.found])
-        return (state.level < len(STEPS)) & on_any_shard(is_open)
+        # Steps over 1 are for functions of a large scale. Others settle too, but on their slope at infinity.
+        is_lost = (jnp.asarray(STEPS)[state.level] > 1) & (state.level > 0)
+        is_lost &= state.window.counts.strays[-1].sum() > 0
+        return (state.level < len(STEPS)) & ~is_lost & on_any_shard(is_open)
 
     def blank(x: ArrayLike) -> jax.Array:
         return lax.broadcast(x, (TERMS, DIRECTIONS))
@@ -120,18 +122,24 @@ def sweep(
     ).found
 
 
+def _is_resolved(level: jax.Array, window: _Window, probed: jax.Array) -> jax.Array:
+    """At a scale of 1e-20, the first probe itself moves nothing."""
+    return (level >= TERMS - 1) & (window.moved[0, 0] >= jnp.maximum(probed[0], 1))
+
+
 def _evidence(state: _State, runs: NearbyRuns, mode: Mode) -> Evidence:
     window, step = state.window, jnp.asarray(STEPS)[state.level]
     has_moved, is_complete = window.moved[-1] >= state.probed
+    rank = 1 + has_moved.astype(jnp.int8) + (has_moved & is_complete)
+    shows_nothing = (state.level < TERMS - 1) | ~(has_moved | window.moved[-1].any())
     gap = limits.extrapolate(window.distances)
     return Evidence(
-        rank=jnp.where(
-            state.level < TERMS - 1, 0, 1 + has_moved.astype(jnp.int8) + (has_moved & is_complete)
-        ).astype(jnp.int8),
-        may_differ=(state.level >= TERMS - 1) & (window.moved[0, 0] >= state.probed[0]) & (step < 1),
+        rank=jnp.where(shows_nothing, 0, rank).astype(jnp.int8),
+        is_resolved=_is_resolved(state.level, window, state.probed),
         # From afar, `tanh(norm(v)) * v / norm(v)` looks like `v / norm(v)`. A true corner shows as soon as
         # rounding allows, and that can be too late as well, as for `v = x**2 - 1e6`.
         is_far=(state.resolved > 5) | ((step > 1e-7) & (step * runs.largest_argument > 0.05)),
+        has_strayed=window.counts.strays[0].max() > window.moved[-1].max(),
         is_large=step > 1,
         is_tiny=step < 1e-11,
         is_reflected=(window.counts.outside.sum() > 0) & mode.reflects,
@@ -145,6 +153,8 @@ def _read(
 ) -> list[ElementFindings]:
     moved, evidence = state.window.moved, _evidence(state, runs, mode)
     rests_on_last = (moved[0] < jnp.minimum(state.probed, moved[-1])).any()
+    # A norm that is nearer 0 than the step has opposite slopes too, and loses its true one if they cancel.
+    opposites_cancel = [cancel & ~evidence.has_strayed for cancel in opposites_cancel]
     latest = [
         limits.common_limit(
             terms, rests_on_last, jnp.logical_not(mode.reflects) & jnp.isnan(terms).all(0), cancel

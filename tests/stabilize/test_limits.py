@@ -198,6 +198,50 @@ def test_an_exact_fit_among_rows_that_are_nearly_exact(length):
     assert_close(gradient(lambda w: loss(w, length), w), true, 1e-3, 1e-8)
 
 
+def near_misses(size):
+    """Returns a network's weights, and a function of them for its guesses and targets. Only row 5 fits."""
+    draw = np.random.default_rng(3)
+    shapes = (8, 32), (32, 3), (128, 8), (128, 3)
+    first, last, x, misses = (draw.standard_normal(shape, "float32") for shape in shapes)
+    misses[5] = 0
+
+    def guesses_and_targets(w):
+        guess = jax.nn.relu(x @ w[0]) @ w[1]
+        return guess, lax.stop_gradient(guess) + size * misses
+
+    return (first / 3, last / 5), guesses_and_targets
+
+
+def square(v):
+    return (v * v).sum(1)
+
+
+NEAR_MISSES = {
+    "slopes that fade far away": (1e-3, lambda a, b, root: root(abs(a - b) * np.float32([1, 2, 3]))),
+    "corners beside a limit": (2e-6, lambda a, b, root: root(square(a - b)) + jnp.cos(root(square(a - b)))),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_rows_that_nearly_fit_keep_their_own_slopes(name):
+    size, term = NEAR_MISSES[name]
+    w, run = near_misses(size)
+
+    def loss(w, root):
+        return term(*run(w), root).mean() + w[1].sum() / 100
+
+    true = jax.jit(jax.grad(lambda w: loss(w, lambda u: jnp.where(u > 0, guarded(u) ** 0.5, 0))))(w)
+    for got, want in zip(gradient(lambda w: loss(w, lambda u: u**0.5), w), true, strict=True):
+        assert np.nanmax(abs(got - want)) < 0.02 * abs(want).max()
+
+
+@pytest.mark.slow
+def test_steps_that_move_nothing_are_no_evidence_for_a_zero_slope():
+    got = gradient(lambda v: jnp.sin(norm(v * 1e-20)) * v[0] / guarded(norm(v * 1e-20)), jnp.zeros(2))
+    assert np.isnan(got[0]) or got[0] == pytest.approx(1, rel=1e-2)
+
+
 # Each is `x - 3` near 3, the last on its domain.
 SIGNED_NORMS = {
     "copysign": lambda x: jnp.copysign(norm(x - 3), x - 3),
