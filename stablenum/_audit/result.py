@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from stablenum._report import render
-from stablenum._report.origin import Origin
+from stablenum._report.origin import DECIDED, Origin, title
 from stablenum._report.page import Heading, Page, Part, Rows, Tone
 from stablenum._report.report import Report
 from stablenum._report.trial import Trial
@@ -127,11 +127,10 @@ def _parts(finding: Finding) -> list[Part]:
     rows += [("Note", note) for note in report.notes]
     if origin is None:
         return [Heading("non-finite output of unknown origin"), Rows(rows)]
-    rows += [("Decided", origin.details["Decided"])] if "Decided" in origin.details else []
+    rows += [(DECIDED, origin.details[DECIDED])] if DECIDED in origin.details else []
     line = [f"{render.place(origin.file, origin.line)}  {origin.source}"] if origin.file else []
-    scope = f" in {origin.scope}" if origin.scope else ""
     return [
-        Heading(f"{origin.cause}{scope} ({origin.phase})", line),
+        Heading(f"{title(origin)} ({origin.phase})", line),
         Rows(rows),
         *Trial().parts(origin.hint),
     ]

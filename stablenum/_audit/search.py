@@ -39,9 +39,8 @@ class AuditSearch:
         self._random = np.random.default_rng(options.seed)
         self._clock = Clock("faults that training can reach")
         self._found: dict[Line, Explained] = {}
-        self._outside: dict[
-            Line, Explained
-        ] = {}  # The failures that do not count, as the data left its domain.
+        # The failures that do not count, as the data left its domain.
+        self._outside: dict[Line, Explained] = {}
         self._done: set[Digest] = set()
         self._failed: set[Change] = set()
         self._explained: list[tuple[Change, frozenset[Check]]] = []
@@ -206,11 +205,7 @@ class AuditSearch:
             return
         try:
             search = draws.KeySearch(self._runs, self._survey, self._keys, hazards)
-        except (
-            NotImplementedError,
-            ValueError,
-            TypeError,
-        ) as error:  # JAX's errors for what `vmap` cannot map.
+        except (NotImplementedError, ValueError, TypeError) as error:  # JAX's, for what `vmap` cannot map.
             return self._note_lines(
                 f"cannot be mapped over keys ({summary(error)})", list(map(line_of, hazards))
             )

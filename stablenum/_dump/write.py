@@ -59,9 +59,8 @@ def begin_dump(parent: Folder, report: Report, inputs: Inputs | None, about: Abo
 def complete_dump(folder: Folder, report: Report) -> None:
     """Adds the final report, which counts only once the new manifest has replaced the old."""
     writers = Writers.of_dump(folder)
-    data = writers.everywhere(
-        report.to_dict
-    )  # It may run the replay for masked faults, which needs them all.
+    # It may run the replay for masked faults, which needs them all.
+    data = writers.everywhere(report.to_dict)
 
     def complete() -> None:
         contents = manifest.read(folder)

@@ -64,9 +64,8 @@ class BatchLoop:
 
     def end(self) -> None:
         self._flush()
-        if (
-            self._unused_metrics is not None
-        ):  # Keras has read the NaNs, which must not be saved with the model.
+        # Keras has read the NaNs, which must not be saved with the model.
+        if self._unused_metrics is not None:
             self._unused_metrics = None
             self.model.reset_metrics()
         if self._dropped and not self._on_error:

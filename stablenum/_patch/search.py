@@ -115,9 +115,8 @@ class PatchSearch:
                 continue  # Behind an overflow there may be a singular point, which gives a truth.
             self._tried.add(texts)
             clock.set_stage(f"trying edit {len(self._tried)}")
-            with ThreadPoolExecutor(
-                1, "stablenum"
-            ) as pool:  # Both are mostly compiling, which frees the GIL.
+            # Both are mostly compiling, which frees the GIL.
+            with ThreadPoolExecutor(1, "stablenum") as pool:
                 truths = pool.submit(contextvars.copy_context().run, self._find_truths, needs)
                 result = self._subject.attempt(edited)
                 truths.result()

@@ -214,9 +214,8 @@ class OriginSearch:
 
     def _from_host(self, finds_masked: bool | None = None) -> HostFindings:
         explainer = self.explainer
-        if (
-            finds_masked is None
-        ):  # Looking for masked faults changes a loop's rounding, which a long run minds.
+        # Looking for masked faults changes a loop's rounding, which a long run minds.
+        if finds_masked is None:
             is_long = bool(self.failure.bad) and is_long_run(explainer.replay.body)
             finds_masked = self.finds_masked and not is_long
         run_options = RunOptions(

@@ -74,9 +74,8 @@ _in_any_lane.def_vmap(lambda size, batched, flag: (_in_any_lane(flag.any()), Fal
 
 
 def _checked(program: Program, outs: Arrays, args: Sequence[jax.Array]) -> Arrays:
-    plain = list(
-        map(reduced, floats(outs))
-    )  # JAX 0.12 cannot lower a `cond` that passes on an unreduced sum.
+    # JAX 0.12 cannot lower a `cond` that passes on an unreduced sum.
+    plain = list(map(reduced, floats(outs)))
     if not (program.can_fail and plain):
         return outs
     failed = on_any_shard(~surely_finite(plain))

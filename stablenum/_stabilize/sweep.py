@@ -124,7 +124,7 @@ def sweep(
 
 def _is_resolved(level: jax.Array, window: _Window, probed: jax.Array) -> jax.Array:
     """At a scale of 1e-20, the first probe itself moves nothing."""
-    return (level >= TERMS - 1) & (window.moved[0, 0] >= jnp.maximum(probed[0], 1))
+    return (level >= TERMS - 1) & (window.moved[0, 0] >= jnp.maximum(probed[0], probed[1] > 0))
 
 
 def _evidence(state: _State, runs: NearbyRuns, mode: Mode) -> Evidence:

@@ -80,8 +80,7 @@ class _Lines(dataflow.Forward[int]):
 
     def _line(self, node: Node, is_backward: bool) -> int:
         """Returns the bit for the node's stack, or 0 for a backward one that no forward line has."""
-        levels = (
-            level for level in node.lineage() if level.name != "remat2"
-        )  # Only its backward half stays.
+        # Only the backward half of a `remat` stays.
+        levels = (level for level in node.lineage() if level.name != "remat2")
         key = tuple(frame for level in levels for frame in self._frames(level))
         return self._bits.get(key, 0) if is_backward else self._bits.setdefault(key, 1 << len(self._bits))

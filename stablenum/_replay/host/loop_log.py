@@ -68,9 +68,8 @@ class LoopLog:
         self.stacked = [np.asarray(sizes, np.float64) for sizes in _sizes_of_rows(_floats(healthy.ys))]
         depth = sum(source.transformations(level).count("vmap") for level in self.loop.node.lineage())
         shapes = {atom.aval.shape[:depth] for atom in self.loop.replay.body.outvars}
-        if (
-            depth and len(shapes) == 1
-        ):  # Then the whole step is mapped, and a mapped carry leads with its lanes.
+        # Then the whole step is mapped, and a mapped carry leads with its lanes.
+        if depth and len(shapes) == 1:
             index = np.int32(self.loop.position(self.done))
             lanes = np.asarray(
                 _bad_lanes(shapes.pop(), _floats(healthy.carry), _floats(bad.carry), _floats(bad.ys), index)

@@ -61,9 +61,8 @@ def spreads_nan(node: Node) -> bool:
         return False
     if op.kind in (Kind.MOVE, Kind.IDENTITY):
         return len(node.eqn.invars) == 1 and "axis_name" not in node.eqn.params
-    keeps_nan = not op.drops_nan or bool(
-        node.eqn.params.get("y")
-    )  # Of the whole powers, only the 0th drops it.
+    # Of the whole powers, only the 0th drops it.
+    keeps_nan = not op.drops_nan or bool(node.eqn.params.get("y"))
     return keeps_nan and op.flow in ("elementwise", "reduce", "cumulative", "dot")
 
 
