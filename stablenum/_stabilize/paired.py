@@ -178,17 +178,20 @@ class PairedRerun(PairedControl):
             # If it is known to have moved, this step is too small to tell anything.
             settled = x.here if x.change is None else jnp.where(x.change == 0, x.here, jnp.nan)
             x.near = jnp.where(stays, settled, x.near)
-        self._count(
-            moved=(x.here == edge.point) & (x.near != edge.point),
-            strays=(x.here != edge.point) & (abs(x.near - x.here) > abs(x.here - edge.point)),
-        )
+        self._count(moved=(x.here == edge.point) & (x.near != edge.point))
+        # A standing point pays for each count in the probes. One more tripled the time of a distance matrix.
+        is_probe = self._settings.is_noisy is False
+        if not is_probe:
+            self._count(strays=(x.here != edge.point) & (abs(x.near - x.here) > abs(x.here - edge.point)))
         if not edge.is_end or jnp.iscomplexobj(x.here):
             return
         has_left = (edge.side * (x.here - edge.point) >= 0) & (edge.side * (x.near - edge.point) < 0)
         if node.name == "pow":  # A whole power takes any base.
             is_fraction = jnp.asarray(near(boxes[1]) % 1 != 0)
             has_left &= is_fraction if is_fraction.shape == has_left.shape else is_fraction.any()
-        self._count(outside=has_left, not_norms=has_left & (x.here == edge.point))
+        self._count(outside=has_left)
+        if is_probe and (edge.point or May.BE_NEGATIVE in self._traced.facts[node][edge.operand]):
+            self._count(not_norms=has_left & (x.here == edge.point))
         x.near = jnp.where(has_left & self._settings.mode.reflects, 2 * edge.point - x.near, x.near)
         x.change = x.change if edge.point else None
 
