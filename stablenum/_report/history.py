@@ -20,8 +20,9 @@ from stablenum._report.page import Heading, Page, Picture, Tone
 OPENING = 8  # The first calls, which show where an output started.
 # Times the largest magnitude in the first half of the run. Under warm-up a bias grows as t**2, which gains 4.
 _RUNAWAY = 10
-# Times the largest in the opening, for an output that is still rising, as one that nears float16's limit.
-_DRIFT, _STILL_RISING = 8, 1.25
+# Slow growth, as towards float16's limit. Each pair is a gain since the opening, and one since the first half
+# of the run. Steady updates cannot double a weight in the second half, so less of such growth counts.
+_DRIFTS = (64, 0), (8, 1.25), (4, 2)
 _LEFT_RANGE = 2  # Noise in a loss stays within this factor of its running maximum.
 _MOST_LINES = 3
 
@@ -166,7 +167,7 @@ def _beginning(ages: np.ndarray, sizes: np.ndarray, counts_drift: bool, from_zer
     if from_zero:  # A bias that leaves zero late multiplies quickly, and is still tiny.
         grew = late_gain >= _RUNAWAY and sizes[-1] > 1
     else:
-        drifts = gain >= _DRIFT**2 or (gain >= _DRIFT and late_gain >= _STILL_RISING)
+        drifts = any(gain >= least and late_gain >= least_late for least, least_late in _DRIFTS)
         grew = late_gain >= _RUNAWAY or (counts_drift and drifts)
     if not grew:
         return None

@@ -93,6 +93,14 @@ def test_what_grew_first_comes_first_and_healthy_growth_is_left_out():
         assert -40 < history.began[path] - start < 80
 
 
+def test_weights_that_grow_a_few_times_count_if_they_outrun_steady_updates():
+    """Attention's logits are a product of two kernels, so they overflow long before either has grown much."""
+    t = np.linspace(0, 1, 200)
+    sizes = {"under a rising rate": 0.15 + 0.6 * t**2, "steady": 0.15 + 0.6 * t, "random walk": 0.15 + t**0.5}
+    assert recorded(sizes).history(counts_drift=True).grew == ("under a rising rate",)
+    assert recorded(sizes).history().grew == ()
+
+
 def training(tx, dtype=jnp.float32):
     model = nn.Sequential([nn.Dense(16, dtype=dtype), nn.relu, nn.Dense(1, dtype=dtype)])
     random = np.random.default_rng(0)
