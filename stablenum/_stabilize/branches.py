@@ -6,6 +6,7 @@ run decides for itself, so that `where(angle > 0, angle, 1)` lets the limit thro
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -52,12 +53,10 @@ def decide(
     small = [abs(x.near - x.here) < settings.reach * (1 + abs(x.here)) for x in pairs]
     is_kept = small[0] & small[-1]
     if node.name in (*ROUNDINGS, "convert_element_type"):
-        # At a whole number it jumps, and the rest of the function may make up for that, as in `gamma`.
-        is_tie = (2 * pairs[0].here % 1 == 0) & jnp.logical_not(
-            settings.mode.flattens | settings.mode.keeps_guards
-        )
+        # The rest of the function may make up for the jump, as in `gamma`.
+        is_tie = _may_jump(pairs[0]) & jnp.logical_not(settings.mode.flattens | settings.mode.keeps_guards)
         return Paired(result.here, jnp.where(is_kept & ~is_tie, result.here, result.near))
-    gap = widen(here(operands[0])) - (0 if node.name == "sign" else widen(here(operands[1])))
+    gap = _gap(operands, here)
     is_tie = abs(gap) <= GUARD
     if is_formula:  # Rounding takes a cosine just past 1, and a clamp takes it back.
         is_tie |= is_within_rounding(abs(gap), 1.0)
@@ -89,18 +88,26 @@ def at_kink(node: Node, facts: list[Fact], operands: list[Box]) -> jax.Array:
     if not _is_real(operands[0]) or any(May.BE_EXTREMUM in fact for fact in facts):
         return jnp.array(False)
     if node.name in (*COMPARISONS, "max", "min", "abs"):
-        at_point, nearby = (
-            widen(run(operands[0])) - sum(map(widen, map(run, operands[1:]))) for run in (here, near)
-        )
-        return (at_point == 0) & (nearby != 0)
+        return (_gap(operands, here) == 0) & (_gap(operands, near) != 0)
     if is_decision(node):
-        return 2 * here(operands[0]) % 1 == 0
+        return _may_jump(operands[0])
     return jnp.array(bool(node.op.orders or node.op.extremum) or node.name in ("clamp", "rem"))
 
 
 def is_decision(node: Node) -> bool:
     to_integer = node.name == "convert_element_type" and not is_inexact(node.eqn.outvars[0].aval)
     return to_integer or node.name in ("max", "min", *COMPARISONS, *ROUNDINGS)
+
+
+def _gap(operands: list[Box], run: Callable[[Box], jax.Array]) -> jax.Array:
+    """Returns what a decision compares with 0: the difference of two operands, or the only one."""
+    first, *other = (widen(run(x)) for x in operands)
+    return first - other[0] if other else first
+
+
+def _may_jump(x: Box) -> jax.Array:
+    """Each way to round jumps at the whole numbers, or halfway between them."""
+    return 2 * here(x) % 1 == 0
 
 
 def _is_real(box: Box) -> bool:

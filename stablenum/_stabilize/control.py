@@ -89,7 +89,7 @@ class PairedControl(Rerun):
             return turn + 1, list(map(Paired, kept, map(near, outs))), self.state
 
         switches = index.here != index.near
-        self._count(needed=switches, not_norms=switches)
+        self._count(needed=switches, complications=switches)
         blank = [self.seal(promoted(x)) for x in stand_in(node, None, [])]
         start = vary(jnp.int32(0), varying_axes(switches)), blank, vary(self.state)
         _, outs, self.state = lax.while_loop(lambda carry: carry[0] <= switches, take, start)

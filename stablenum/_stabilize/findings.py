@@ -19,6 +19,8 @@ _TOLERANCE = 1e-2
 _FLOOR = 2e-3
 # An operand that begins to move upsets the trend for three steps. More mean that the function has changed.
 _MOST_MISSES = 5
+# In units of the dtype's epsilon: how far rounding alone may take a limit from the zero slope.
+_SAME_SLOPE = 16
 
 
 class ElementStatus(enum.IntFlag):
@@ -118,7 +120,7 @@ def _approach(new: Limit, flat: jax.Array) -> jax.Array:
 
 
 def _is_flat(new: Limit, flat: jax.Array) -> jax.Array:
-    return abs(new.value - flat) <= 2 * new.error + 16 * jnp.finfo(flat.dtype).eps * abs(flat)
+    return abs(new.value - flat) <= 2 * new.error + _SAME_SLOPE * jnp.finfo(flat.dtype).eps * abs(flat)
 
 
 def update(

@@ -27,6 +27,7 @@ from stablenum._stabilize.precision import bind_promoted
 from stablenum._stabilize.rules import Arrays, floats
 from stablenum._tree import is_inexact
 
+# With this bound the derivative of `betaln` compiles in half the time.
 _LONGEST_CHAIN = 16
 
 
@@ -76,7 +77,7 @@ class PairedRerun(PairedControl):
             return list(map(Paired, at_point, self._masked(node, boxes)))
         outs = self._apply(node, list(map(near, boxes)), flat_near)
         may_underflow = node.name in ("mul", "div") and (flat_near or not self._traced.is_gradient)
-        if may_underflow and self._settings.is_noisy is not False:
+        if may_underflow and not self._settings.is_probe:
             factors = [jnp.where(flat_near.get(i, False), 0, near(x)) for i, x in enumerate(boxes)]
             outs = [rounding.with_underflow(outs[0], factors, self._settings)]
         return list(map(Paired, at_point, outs))
@@ -114,11 +115,11 @@ class PairedRerun(PairedControl):
         # A NaN may be far outside its domain, and enter it at some large step, so it is not counted on.
         needed = is_singular & ~stays & is_met
         self._count(needed=needed, moved=is_singular & ~stays & ~jnp.isnan(slope.here))
-        if self._settings.is_noisy is False:  # Only the probes' are read.
+        if self._settings.is_probe:
             size, is_elementwise = abs(widen(slope.here)), node.op.kind is Kind.ELEMENTWISE
             is_divisor = node.name == "triangular_solve" or (node.name, position) == ("div", 1)
             self._count(
-                not_norms=needed & (not self._traced.is_slope_of_norm(node, position)),
+                complications=needed & (not self._traced.is_slope_of_norm(node, position)),
                 not_corners=needed & (widen(here(tangent)) == 0)
                 if is_elementwise and not is_divisor
                 else needed,
@@ -141,8 +142,8 @@ class PairedRerun(PairedControl):
             self._count(ties=guards)
         if node.name == "bitcast_convert_type" and floats([here(boxes[0])]):  # As in `copysign`.
             self._count(ties=_is_moved_zero(boxes[0]))
-        if self._settings.is_noisy is False and node in self._traced.kinks:
-            self._count(not_norms=branches.at_kink(node, facts, boxes))
+        if self._settings.is_probe and node in self._traced.kinks:
+            self._count(complications=branches.at_kink(node, facts, boxes))
         if branches.is_decision(node):
             if is_formula and node.name in COMPARISONS and floats([here(boxes[0])]):
                 self._count(ties=_is_moved_zero(boxes[0]) | _is_moved_zero(boxes[-1]))
@@ -150,8 +151,8 @@ class PairedRerun(PairedControl):
                 branches.decide(node, facts, boxes, Paired(at_point[0], outs[0]), self._settings, is_formula)
             ]
         if changes:
-            settings = self._settings if is_formula else self._settings._replace(is_noisy=False)
-            results = [rounding.with_change(*pair, settings) for pair in zip(at_point, changes, strict=True)]
+            pairs = zip(at_point, changes, strict=True)
+            results = [rounding.with_change(*pair, self._settings, may_be_noisy=is_formula) for pair in pairs]
             if guards is not None:
                 results[0].near = jnp.where(guards, outs[0], results[0].near)
         else:
@@ -161,7 +162,7 @@ class PairedRerun(PairedControl):
     def _in_formula(self, node: Node, operands: list[Box], result: Paired) -> Paired:
         if effects.is_ref(result.here) or not is_inexact(jax.typeof(result.here)):
             return result
-        if self._settings.is_noisy is not False:
+        if not self._settings.is_probe:
             result.near = rounding.with_noise(node, operands, result, self._settings)
         if node in self._traced.differences:
             result = rounding.cancelled(operands, result)
@@ -180,8 +181,7 @@ class PairedRerun(PairedControl):
             x.near = jnp.where(stays, settled, x.near)
         self._count(moved=(x.here == edge.point) & (x.near != edge.point))
         # A standing point pays for each count in the probes. One more tripled the time of a distance matrix.
-        is_probe = self._settings.is_noisy is False
-        if not is_probe:
+        if not self._settings.is_probe:
             self._count(strays=(x.here != edge.point) & (abs(x.near - x.here) > abs(x.here - edge.point)))
         if not edge.is_end or jnp.iscomplexobj(x.here):
             return
@@ -190,8 +190,9 @@ class PairedRerun(PairedControl):
             is_fraction = jnp.asarray(near(boxes[1]) % 1 != 0)
             has_left &= is_fraction if is_fraction.shape == has_left.shape else is_fraction.any()
         self._count(outside=has_left)
-        if is_probe and (edge.point or May.BE_NEGATIVE in self._traced.facts[node][edge.operand]):
-            self._count(not_norms=has_left & (x.here == edge.point))
+        may_cross = edge.point or May.BE_NEGATIVE in self._traced.facts[node][edge.operand]
+        if self._settings.is_probe and may_cross:
+            self._count(complications=has_left & (x.here == edge.point))
         x.near = jnp.where(has_left & self._settings.mode.reflects, 2 * edge.point - x.near, x.near)
         x.change = x.change if edge.point else None
 

@@ -58,13 +58,14 @@ class Mode(NamedTuple):
 
 
 class RunSettings(NamedTuple):
-    """How one run goes. They are arrays, so that all runs share one compiled program.
+    """How one run goes. All but the last two are arrays, so that the runs share one compiled program.
 
     Attributes:
       step, direction: where the nearby arguments are, as in `nearby.py`.
-      is_noisy, seed: whether results get rounding errors of their own, and which. False compiles none.
-      follows_masks: whether the nearby tangents only show which elements a mask discards.
+      is_noisy, seed: whether results get rounding errors of their own, and which.
       reach: the largest change that counts as a small move and not as a jump.
+      is_probe: whether the run only tells if a search is needed. Then no noise is compiled into it.
+      follows_masks: whether the nearby tangents only show which elements a mask discards.
     """
 
     step: jax.Array
@@ -73,6 +74,7 @@ class RunSettings(NamedTuple):
     seed: jax.Array
     reach: jax.Array
     mode: Mode
+    is_probe: bool = False
     follows_masks: bool = False
 
 
@@ -82,8 +84,8 @@ class Counts(NamedTuple):
     Attributes:
       moved: operands and slopes that are singular at the point, and different nearby.
       needed: singular slopes that are different nearby. If there are none, the zero slopes are exact.
-      not_norms: those of the needed that are not the slopes of norms, and the kinks and ends of domains that
-        may give a norm a sign.
+      complications: all that may make a zero slope wrong, as it never is for a plain norm. These are the
+        needed slopes of other functions, and the kinks and ends of domains that may give a norm a sign.
       not_corners: those of the needed that meet a zero tangent, so that their product may have a limit.
       ties: zeros that have moved, and that are tested or meet an epsilon.
       outside: operands that have left their domain.
@@ -94,7 +96,7 @@ class Counts(NamedTuple):
 
     moved: jax.Array
     needed: jax.Array
-    not_norms: jax.Array
+    complications: jax.Array
     not_corners: jax.Array
     ties: jax.Array
     outside: jax.Array

@@ -43,10 +43,10 @@ def exact_changes(node: Node, operands: list[Box]) -> Arrays | None:
     return bind_promoted(node, [changes.get(i, x) for i, x in enumerate(constants)])
 
 
-def with_change(x: jax.Array, change: jax.Array, settings: RunSettings) -> Paired:
+def with_change(x: jax.Array, change: jax.Array, settings: RunSettings, may_be_noisy: bool = True) -> Paired:
     """The sum may lose a change that `x - 2` keeps, and `x * log(x / 2) - (x - 2)` then looks settled."""
     moved = x + change
-    if settings.is_noisy is not False:
+    if may_be_noisy and not settings.is_probe:
         moved = unreduced_like(_scaled("change", settings, reduced(moved), reduced(change)), moved)
     return Paired(x, jnp.where(jnp.isfinite(x), moved, x), change)
 

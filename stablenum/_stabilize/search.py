@@ -93,7 +93,8 @@ def _with_limits(runs: NearbyRuns, plain: Arrays, traced: Traced) -> tuple[Array
         # in its domain and meets a cotangent other than 0 is a corner itself. A cube root may be none.
         may_be_corners = traced.is_gradient and all(node.name != "cbrt" for node in traced.facts)
         are_corners = may_be_corners & (counts.not_corners + counts.outside == 0)
-        # To flatten corners gives the zero slopes, unless a guard such as `where(r > 0, r, 1)` hides a limit.
+        # The attempts that flatten would only find their zero slopes again, which takes a third of the time.
+        # They are needed if a guard such as `where(r > 0, r, 1)` may hide a limit.
         count = jnp.where(are_corners & (counts.ties == 0), _FIRST_TO_FLATTEN, len(_ATTEMPTS))
         attempt = functools.partial(_attempt, runs, first.flat)
         start = _next_attempt(-1, statuses), statuses, first.flat
@@ -105,9 +106,12 @@ def _with_limits(runs: NearbyRuns, plain: Arrays, traced: Traced) -> tuple[Array
         return first.flat, [jnp.ones_like(x, bool) for x in first.flat]
 
     # A tie, as in `where(norm > 0, ...)`, can make a function of a norm other than smooth.
-    needs_limits = (counts.needed > 0) & (counts.not_norms + counts.ties > 0)
-    with jax.named_scope(SEARCH_SCOPE):
-        results, known = lax.cond(needs_limits, search, keep)
+    needs_limits = (counts.needed > 0) & (counts.complications + counts.ties > 0)
+    if isinstance(needs_limits, jax.core.Tracer) or needs_limits:
+        with jax.named_scope(SEARCH_SCOPE):
+            results, known = lax.cond(needs_limits, search, keep)
+    else:  # Outside `jit`, a `cond` would compile the search at every call.
+        results, known = keep()
     nan = jnp.where(jnp.isfinite(counts.doubt), np.nan, counts.doubt * 0)
     results = [
         jnp.where(jnp.isfinite(flat), jnp.where(is_known, x, nan.astype(x.dtype)), flat)

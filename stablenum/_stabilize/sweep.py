@@ -42,6 +42,16 @@ class _Window(NamedTuple):
         """How many singular operands each step has moved along the two directions of the probes."""
         return (self.counts.moved + self.counts.ties)[:, :2]
 
+    @property
+    def reaches_other_singular_points(self) -> jax.Array:
+        """Whether the largest step exceeds any regular operand's distance from a singular point."""
+        return self.counts.strays[-1].sum() > 0
+
+    @property
+    def has_strayed(self) -> jax.Array:
+        """Whether even the smallest step does, and for more operands than are singular."""
+        return self.counts.strays[0].max() > self.moved[-1].max()
+
 
 class _State(NamedTuple):
     """The state between two steps.
@@ -60,10 +70,8 @@ class _State(NamedTuple):
 
 
 def probe(number: ArrayLike, mode: Mode) -> RunSettings:
-    step, direction = jnp.asarray(_PROBES)[number], jnp.asarray(number)
-    return RunSettings(
-        step, direction, is_noisy=False, seed=jnp.uint32(0), reach=jnp.float32(np.inf), mode=mode
-    )
+    step, direction, reach = jnp.asarray(_PROBES)[number], jnp.asarray(number), jnp.float32(np.inf)
+    return RunSettings(step, direction, False, seed=jnp.uint32(0), reach=reach, mode=mode, is_probe=True)
 
 
 def _settings(level: jax.Array, direction: jax.Array, mode: Mode) -> RunSettings:
@@ -100,16 +108,17 @@ def sweep(
         count = jnp.where(level < 0, len(_PROBES), DIRECTIONS).astype(jnp.int32)
         window = lax.fori_loop(jnp.int32(0), count, functools.partial(run, level), window)
         probed = jnp.where(level < 0, window.moved[-1], probed)
-        state = _State(level, probed, resolved + _is_resolved(level, window, probed), window, found)
-        found = _read(state, runs, mode, flat, opposites_cancel)
+        is_resolved = _is_resolved(level, window, probed)
+        state = _State(level, probed, resolved + is_resolved, window, found)
+        evidence = _evidence(state, is_resolved, runs, mode)
+        found = _read(state, evidence, runs, mode, flat, opposites_cancel)
         stands = (level < 0) & (window.counts.needed[-1, :2].sum() == 0)
         return state._replace(level=level + 1, found=[findings.settle(x, stands) for x in found])
 
     def going(state: _State) -> jax.Array:
         is_open = functools.reduce(jnp.logical_or, [found.is_open.any() for found in state.found])
-        # Steps over 1 are for functions of a large scale. Others settle too, but on their slope at infinity.
-        is_lost = (jnp.asarray(STEPS)[state.level] > 1) & (state.level > 0)
-        is_lost &= state.window.counts.strays[-1].sum() > 0
+        # Large steps are for functions of a large scale. Others settle too, but on their slope at infinity.
+        is_lost = _is_large(state.level) & state.window.reaches_other_singular_points
         return (state.level < len(STEPS)) & ~is_lost & on_any_shard(is_open)
 
     def blank(x: ArrayLike) -> jax.Array:
@@ -122,12 +131,16 @@ def sweep(
     ).found
 
 
+def _is_large(level: jax.Array) -> jax.Array:
+    return (level >= 0) & (jnp.asarray(STEPS)[level] > 1)
+
+
 def _is_resolved(level: jax.Array, window: _Window, probed: jax.Array) -> jax.Array:
     """At a scale of 1e-20, the first probe itself moves nothing."""
     return (level >= TERMS - 1) & (window.moved[0, 0] >= jnp.maximum(probed[0], probed[1] > 0))
 
 
-def _evidence(state: _State, runs: NearbyRuns, mode: Mode) -> Evidence:
+def _evidence(state: _State, is_resolved: jax.Array, runs: NearbyRuns, mode: Mode) -> Evidence:
     window, step = state.window, jnp.asarray(STEPS)[state.level]
     has_moved, is_complete = window.moved[-1] >= state.probed
     rank = 1 + has_moved.astype(jnp.int8) + (has_moved & is_complete)
@@ -135,12 +148,12 @@ def _evidence(state: _State, runs: NearbyRuns, mode: Mode) -> Evidence:
     gap = limits.extrapolate(window.distances)
     return Evidence(
         rank=jnp.where(shows_nothing, 0, rank).astype(jnp.int8),
-        is_resolved=_is_resolved(state.level, window, state.probed),
+        is_resolved=is_resolved,
         # From afar, `tanh(norm(v)) * v / norm(v)` looks like `v / norm(v)`. A true corner shows as soon as
         # rounding allows, and that can be too late as well, as for `v = x**2 - 1e6`.
         is_far=(state.resolved > 5) | ((step > 1e-7) & (step * runs.largest_argument > 0.05)),
-        has_strayed=window.counts.strays[0].max() > window.moved[-1].max(),
-        is_large=step > 1,
+        has_strayed=window.has_strayed,
+        is_large=_is_large(state.level),
         is_tiny=step < 1e-11,
         is_reflected=(window.counts.outside.sum() > 0) & mode.reflects,
         # Two directions on which it is continuous are enough for a one-sided derivative.
@@ -149,9 +162,9 @@ def _evidence(state: _State, runs: NearbyRuns, mode: Mode) -> Evidence:
 
 
 def _read(
-    state: _State, runs: NearbyRuns, mode: Mode, flat: Arrays, opposites_cancel: Arrays
+    state: _State, evidence: Evidence, runs: NearbyRuns, mode: Mode, flat: Arrays, opposites_cancel: Arrays
 ) -> list[ElementFindings]:
-    moved, evidence = state.window.moved, _evidence(state, runs, mode)
+    moved = state.window.moved
     rests_on_last = (moved[0] < jnp.minimum(state.probed, moved[-1])).any()
     # A norm that is nearer 0 than the step has opposite slopes too, and loses its true one if they cancel.
     opposites_cancel = [cancel & ~evidence.has_strayed for cancel in opposites_cancel]

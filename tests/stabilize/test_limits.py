@@ -106,7 +106,12 @@ CASES = {
     ),
     "a masked diagonal": (masked_pairs, np.eye(2), lambda x: masked_pairs(x, ~np.eye(2, dtype=bool)), 1),
     "branches near by": (lambda x: network(norm(x), x), np.zeros(2), lambda x: network(0.0, x), 1),
-    "wrapped twice": (lambda x: sn.stabilize(rotated)(x) + jnp.sqrt(x[0]), np.zeros(3), rotated_series, 1),
+    "wrapped twice": (
+        lambda x: sn.stabilize(lambda v: jnp.cos(jnp.sqrt(v[0])) + norm(v))(x) + jnp.sqrt(x[1]),
+        np.zeros(2),
+        lambda x: -x[0] / 2,
+        1,
+    ),
     "a clipped cosine": (
         lambda x: (
             jnp.arccos(jnp.clip(jnp.cos(x), -1, 1)) ** 2 + jnp.arccos(lax.clamp(-1.0, jnp.cos(x), 1.0)) ** 2
@@ -198,42 +203,42 @@ def test_an_exact_fit_among_rows_that_are_nearly_exact(length):
     assert_close(gradient(lambda w: loss(w, length), w), true, 1e-3, 1e-8)
 
 
-def near_misses(size):
-    """Returns a network's weights, and a function of them for its guesses and targets. Only row 5 fits."""
+def errors_beside_an_exact_fit(term, sizes):
+    """Yields the gradient's relative errors where row 5 fits, and the others miss by each size."""
     draw = np.random.default_rng(3)
     shapes = (8, 32), (32, 3), (128, 8), (128, 3)
     first, last, x, misses = (draw.standard_normal(shape, "float32") for shape in shapes)
     misses[5] = 0
 
-    def guesses_and_targets(w):
+    def loss(w, size, root=lambda u: u**0.5):
         guess = jax.nn.relu(x @ w[0]) @ w[1]
-        return guess, lax.stop_gradient(guess) + size * misses
+        return term(guess - (lax.stop_gradient(guess) + size * misses), root).mean() + w[1].sum() / 100
 
-    return (first / 3, last / 5), guesses_and_targets
-
-
-def square(v):
-    return (v * v).sum(1)
-
-
-NEAR_MISSES = {
-    "slopes that fade far away": (1e-3, lambda a, b, root: root(abs(a - b) * np.float32([1, 2, 3]))),
-    "corners beside a limit": (2e-6, lambda a, b, root: root(square(a - b)) + jnp.cos(root(square(a - b)))),
-}
+    ours = jax.jit(jax.grad(sn.stabilize(loss)))
+    true = jax.jit(jax.grad(lambda w, size: loss(w, size, lambda u: jnp.where(u > 0, guarded(u) ** 0.5, 0))))
+    for size in sizes:
+        args = (first / 3, last / 5), size
+        yield from (
+            abs(got - want) / abs(want).max() for got, want in zip(ours(*args), true(*args), strict=True)
+        )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NEAR_MISSES)
-def test_rows_that_nearly_fit_keep_their_own_slopes(name):
-    size, term = NEAR_MISSES[name]
-    w, run = near_misses(size)
+def test_rows_that_nearly_fit_keep_their_slopes_although_those_fade_far_away():
+    sizes = [1e-7, 1e-5, 1e-4, 1e-3, 1e-2]
+    for errors in errors_beside_an_exact_fit(lambda miss, root: jnp.log1p(root(abs(miss))), sizes):
+        assert np.max(errors) < 0.02
 
-    def loss(w, root):
-        return term(*run(w), root).mean() + w[1].sum() / 100
 
-    true = jax.jit(jax.grad(lambda w: loss(w, lambda u: jnp.where(u > 0, guarded(u) ** 0.5, 0))))(w)
-    for got, want in zip(gradient(lambda w: loss(w, lambda u: u**0.5), w), true, strict=True):
-        assert np.nanmax(abs(got - want)) < 0.02 * abs(want).max()
+@pytest.mark.slow
+def test_rows_that_nearly_fit_are_not_taken_for_corners_beside_a_limit():
+    def term(miss, root):
+        return root((miss * miss).sum(1)) + jnp.cos(root((miss * miss).sum(1)))
+
+    *close, far_first, far_last = errors_beside_an_exact_fit(term, [1e-7, 2e-6, 1e-2])
+    # Rows this close can hide every trend, and the NaN then stays.
+    assert not any((errors > 0.02).any() for errors in close)
+    assert (far_first < 0.02).all() and (far_last < 0.02).all()
 
 
 @pytest.mark.slow

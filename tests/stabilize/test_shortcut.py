@@ -9,7 +9,7 @@ from jax.experimental import xla_metadata
 
 import stablenum as sn
 from tests.stabilize.support import gradient, slow_except
-from tests.support import assert_close
+from tests.support import assert_close, compilations
 
 W = jnp.array([[2.0, 0.5], [0.5, 1.0]])
 HEALTHY, SINGULAR = jnp.ones((3, 2)), jnp.ones((3, 2)).at[1].set(0)
@@ -57,6 +57,14 @@ def test_only_a_failing_step_runs_the_function_again():
     step = jax.jit(jax.grad(sn.stabilize(counted)))
     assert (float(step(4.0)), len(calls)) == (0.25, 1)
     assert float(step(0.0)) == 0 and len(calls) > 2
+
+
+def test_outside_jit_a_norm_at_zero_compiles_nothing_again():
+    slopes, x = jax.grad(sn.stabilize(lambda x: jnp.linalg.norm(x) + x[0])), jnp.zeros(2)
+    slopes(x)
+    with compilations() as compiled:
+        got = slopes(x)
+    assert (got.tolist(), compiled) == ([1, 0], [])
 
 
 def test_a_finite_element_keeps_its_bits_beside_a_repaired_one():
