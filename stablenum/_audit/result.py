@@ -118,7 +118,7 @@ class Audit:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number or 'no'} {noun}{'s' if number > 1 else ''}"
+    return render.count(number, noun) if number else f"no {noun}"
 
 
 def _parts(finding: Finding) -> list[Part]:

@@ -48,7 +48,7 @@ class _Arrays(dict[str, Any]):
         return self[name] if name in self else default  # noqa: SIM401
 
 
-# It was a plain dictionary in 0.1, which `jax.tree.map` could walk.
+# JAX takes a subclass of `dict` for a leaf, and `jax.tree.map` should reach the arrays.
 jax.tree_util.register_pytree_with_keys(
     _Arrays,
     lambda x: ([(jax.tree_util.DictKey(key), x[key]) for key in sorted(x)], tuple(sorted(x))),

@@ -1,10 +1,9 @@
 """The safe functions: JAX's values wherever those are right, with derivatives that stay finite.
 
 Take `safe_sqrt` in `arithmetic.py`. `arguments.py` checks and promotes its operand. The value is a function
-decorated with `SafeOp` (`slopes.py`), and a second function gives the slope as factors: 0.5 and the
-reciprocal of the root, which is taken to be 0 at 0. `SafeOp` makes a `custom_jvp` of the two. A function that
-reduces, such as `safe_norm`, first scales its operand by a power of two so that no square overflows
-(`scaling.py`).
+decorated with `SafeOp` (`slopes.py`), and a second function gives the slope: half the reciprocal of the root,
+which is taken to be 0 at 0. `SafeOp` makes a `custom_jvp` of the two. A function that reduces, such as
+`safe_norm`, first scales its operand by a power of two so that no square overflows (`scaling.py`).
 """
 
 from stablenum._ops.angles import safe_angle as safe_angle

@@ -62,4 +62,4 @@ def _multiplies_by_one(node: Node) -> bool:
 
 def _places(nodes: Sequence[Node]) -> str:
     places = dict.fromkeys(f"{node.name} at {render.place(*line_of(node))}" for node in nodes)
-    return ", ".join(render.some(list(places), _MOST_PLACES))
+    return render.listed(list(places), _MOST_PLACES)

@@ -18,7 +18,7 @@ from stablenum._ranges.compiled import Probes
 from stablenum._ranges.host import Total
 from stablenum._ranges.limits import limits_of
 from stablenum._ranges.rows import Range, is_too_small
-from stablenum._ranges.summary import USUAL, count, locate, some
+from stablenum._ranges.summary import USUAL, locate, some
 from stablenum._replay.replay import Replay
 from stablenum._report import render
 
@@ -37,7 +37,7 @@ def about(
     yield from _constants(rows)
     ran = {node for node, _ in rows}
     if idle := [node for node in probes if node not in ran and not source.is_in_safe_function(node)]:
-        yield f"Not measured: {count(len(idle), 'operation')} in branches or loops that did not run."
+        yield f"Not measured: {render.count(len(idle), 'operation')} in branches or loops that did not run."
     hidden = {node.name for node in ran if node.op.kind is Kind.OPAQUE and _reads_floats(node)}
     if hidden:
         yield f"Only the results of {', '.join(sorted(hidden))} are measured, and nothing inside."

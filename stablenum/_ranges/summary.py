@@ -11,14 +11,11 @@ from stablenum._ranges.limits import Limits, limits_of
 from stablenum._ranges.rows import Range, is_too_large, is_too_small, scale_exponents, share_lost, size
 from stablenum._report import render
 from stablenum._report.page import Folded, Heading, Page, Rows, Table, Tone
+from stablenum._report.render import count
 
 USUAL = "float16"  # The dtype that the summary looks at most closely.
 _DTYPES = (USUAL, "bfloat16", "float8_e5m2", "float8_e4m3fn")
 _MOST_LAYERS, _MOST_NAMED = 10, 3
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def layer_of(row: Range) -> str:
@@ -105,8 +102,7 @@ def _percent(share: float) -> str:
 
 
 def some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
+    return render.listed(names, _MOST_NAMED)
 
 
 def _remarks(rows: Sequence[Range], limits: Limits) -> Iterator[tuple[str, str]]:

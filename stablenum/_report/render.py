@@ -53,6 +53,14 @@ def some(items: Sequence[str], most: int) -> list[str]:
     return [*items[:most], f"and {len(items) - most} more"] if len(items) > most + 1 else list(items)
 
 
+def listed(items: Sequence[str], most: int) -> str:
+    return ", ".join(some(items, most))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def named(path: str, names: Mapping[str, str]) -> str:
     """Gives an output the user's name for it, and then the path that `ignore` and `allow_inf` match."""
     return f"{names[path]} ({path})" if path in names else path
@@ -64,8 +72,8 @@ def some_paths(paths: Sequence[str], most: int = _MOST_PATHS) -> str:
         leads = set({tuple(path.split("/")[:3]): path for path in reversed(paths)}.values())
         shown = set(sorted(paths, key=lambda path: (path not in leads, path.count("/") > 1))[:most])
         paths = sorted(paths, key=lambda path: path not in shown)
-    return ", ".join(some(paths, most))
+    return listed(paths, most)
 
 
 def some_numbers(numbers: Sequence[int]) -> str:
-    return ", ".join(some(list(map(str, numbers)), _MOST_NUMBERS))
+    return listed(list(map(str, numbers)), _MOST_NUMBERS)

@@ -272,7 +272,7 @@ class Report:
         if not self.names.keys() & self.outputs:
             return render.some_paths(list(map(spelt, self.outputs)))
         ordered = dict.fromkeys([*(path for path in self.names if path in self.outputs), *self.outputs])
-        return ", ".join(render.some(list(map(spelt, ordered)), _MOST_NAMED))
+        return render.listed(list(map(spelt, ordered)), _MOST_NAMED)
 
 
 class NonFiniteError(FloatingPointError, AssertionError):

@@ -6,6 +6,8 @@ import collections
 import dataclasses
 from typing import NamedTuple
 
+from stablenum._report.render import count
+
 
 class Flags(NamedTuple):
     stop: bool = False
@@ -34,19 +36,15 @@ class Totals:
     is_stopped: bool = False
 
     def last_words(self) -> str:
-        words = [f"guarded {_calls(self.guarded)}"]
-        words += [f"did not guard {_calls(count)} {reason}" for reason, count in self.unguarded.items()]
+        words = [f"guarded {count(self.guarded, 'call')}"]
+        words += [f"did not guard {count(calls, 'call')} {why}" for why, calls in self.unguarded.items()]
         if not self.guarded:
             return (
                 f"{'; '.join(words)}. Warning: nothing was checked. Only compiled calls are, as of jax.jit."
             )
-        count = len(self.reported)
-        words.append(f"reported {count} failure{'s' * (count > 1)}" if count else "found no failure")
-        words += [f"left {_calls(self.unsearched)} with NaN or infinite results unsearched"] * bool(
-            self.unsearched
+        words.append(
+            f"reported {count(len(self.reported), 'failure')}" if self.reported else "found no failure"
         )
+        if self.unsearched:
+            words.append(f"left {count(self.unsearched, 'call')} with NaN or infinite results unsearched")
         return f"{'; '.join(words)}."
-
-
-def _calls(count: int) -> str:
-    return f"{count:,} call{'s' * (count != 1)}"
