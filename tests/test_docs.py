@@ -53,6 +53,7 @@ def test_the_readme_has_the_figures_of_the_performance_page():
     assert " | ".join(" / ".join(re.findall(r"([\d.]+) \(", row)) for row in rows) in readme
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLIC)
 def test_docstring(name):
     text = PUBLIC[name].__doc__

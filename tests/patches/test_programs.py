@@ -288,6 +288,7 @@ WRONG = {
 
 
 @pytest.mark.parametrize("name", WRONG)
+@pytest.mark.slow
 def test_no_patch_without_evidence(name, tmp_path):
     expression, x = WRONG[name]
     report = refused(write(tmp_path, f"def step(x):\n    return {expression}\n"), np.float32(x))
