@@ -27,6 +27,7 @@ def words_and_numbers(text):
 
 
 @pytest.mark.slow
+@pytest.mark.examples
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_shows_all_that_its_code_prints(page):
     text = page.read_text()

@@ -15,7 +15,7 @@ from examples import (
 )
 from tests.support import ROOT, all_finite, assert_close
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.examples]
 
 
 def test_every_example_that_needs_no_download_is_run_here():
