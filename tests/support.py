@@ -82,3 +82,8 @@ def finish(process):
             process.kill()
     assert process.returncode == 0, out + err
     return out
+
+
+def quick_jit(fn):
+    """Compiles without the backend's own optimizer, which takes much of the time on small arrays."""
+    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})

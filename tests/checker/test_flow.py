@@ -101,7 +101,28 @@ OPERATIONS = {
 }
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
+# The two replays share the rules, so the compiled one gets only a sample.
+COMPILED = (
+    "scatter",
+    "sort",
+    "max",
+    "convolution",
+    "fft",
+    "cholesky",
+    "solve",
+    "max_pool_gradient",
+    "ragged_rows",
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "driver"),
+    [
+        *((name, "host") for name in OPERATIONS),
+        *(pytest.param(name, "compiled", marks=pytest.mark.slow) for name in COMPILED),
+    ],
+    indirect=["driver"],
+)
 def test_rule(name, driver):
     operation = OPERATIONS[name]
     ones = jnp.ones((4, 4))

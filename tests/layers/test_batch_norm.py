@@ -13,9 +13,9 @@ import pytest
 
 import stablenum as sn
 from tests.layers.reference import input_gradient, normal, normalize
-from tests.ops.catalog import assert_matches, quick_jit
+from tests.ops.catalog import assert_matches
 from tests.ops.platforms import eliding_jit
-from tests.support import four_devices
+from tests.support import four_devices, quick_jit
 
 OLD = sn.BatchStats(np.array([1, 2, 3, 4], np.float32), np.array([5, 6, 7, 8], np.float32))
 

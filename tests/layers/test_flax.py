@@ -14,8 +14,8 @@ from flax import nnx
 import stablenum.linen
 import stablenum.nnx
 from tests.layers.reference import normal, normalize
-from tests.ops.catalog import assert_lowers_everywhere, assert_matches, quick_jit
-from tests.support import four_devices
+from tests.ops.catalog import assert_lowers_everywhere, assert_matches
+from tests.support import four_devices, quick_jit
 
 SHAPE = (4, 3, 6)
 MASK = normal(*SHAPE, seed=5) > -1

@@ -117,11 +117,6 @@ def ordinary(seed=0, shape=SHAPE, dtype=np.float32):
     return tuple(np.random.default_rng(seed).uniform(0.1, 0.9, (2, *shape)).astype(dtype))
 
 
-def quick_jit(fn):
-    """Compile without the backend's own optimizer, which takes most of the time on small arrays."""
-    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})
-
-
 def assert_matches(got, want, tolerance=1e-5):
     """Compare two pytrees, relative to the larger of each element and 1.
 

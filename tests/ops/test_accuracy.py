@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.accuracy import SUBJECTS, measure
 from stablenum._ops import shortcut
-from tests.ops.catalog import quick_jit
+from tests.support import quick_jit
 
 # Accelerators evaluate exp, log and pow to a few more ulps than a CPU does.
 SLACK = 1 if jax.default_backend() == "cpu" else 4

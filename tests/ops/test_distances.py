@@ -7,8 +7,8 @@ import pytest
 import scipy.spatial
 
 import stablenum as sn
-from tests.ops.catalog import assert_matches, quick_jit
-from tests.support import four_devices
+from tests.ops.catalog import assert_matches
+from tests.support import four_devices, quick_jit
 
 angle_and_gradients = jax.jit(jax.vmap(jax.value_and_grad(sn.safe_angle, (0, 1))))
 

@@ -9,7 +9,8 @@ import pytest
 import scipy.special
 
 import stablenum as sn
-from tests.ops.catalog import assert_matches, quick_jit
+from tests.ops.catalog import assert_matches
+from tests.support import quick_jit
 
 INF, NAN = np.inf, np.nan
 LARGEST = float(np.finfo(np.float32).max)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import stablenum as sn
-from tests.ops.catalog import assert_matches, quick_jit
+from tests.ops.catalog import assert_matches
+from tests.support import quick_jit
 
 INF = np.inf
 MAGNITUDES = np.array([1, 1e35, -1e-35])

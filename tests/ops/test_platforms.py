@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import stablenum as sn
-from tests.ops.catalog import CASES, SHAPE, each_case, ordinary, quick_jit
+from tests.ops.catalog import CASES, SHAPE, each_case, ordinary
 from tests.ops.platforms import eliding_jit, without_flushing
+from tests.support import quick_jit
 
 TINY, LARGEST = 2.0**-126, float(np.finfo(np.float32).max)
 SUBNORMAL = 1e-40

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import stablenum as sn
-from tests.ops.catalog import CASES, SHAPE, quick_jit
+from tests.ops.catalog import CASES, SHAPE
+from tests.support import quick_jit
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 finite = st.floats(width=32, allow_nan=False, allow_infinity=False, allow_subnormal=False)

@@ -9,7 +9,8 @@ import pytest
 import scipy.special
 
 import stablenum as sn
-from tests.ops.catalog import assert_matches, quick_jit
+from tests.ops.catalog import assert_matches
+from tests.support import quick_jit
 
 INF, NAN = np.inf, np.nan
 REDUCTIONS = {sn.safe_segment_mean: np.mean, sn.safe_segment_max: np.max, sn.safe_segment_min: np.min}

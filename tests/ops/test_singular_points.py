@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import stablenum as sn
-from tests.ops.catalog import assert_matches, quick_jit
+from tests.ops.catalog import assert_matches
+from tests.support import quick_jit
 
 INF, NAN = math.inf, math.nan
 TINY, LARGEST = 2.0**-126, float(np.finfo(np.float32).max)

@@ -8,16 +8,8 @@ import numpy as np
 import pytest
 
 import stablenum as sn
-from tests.ops.catalog import (
-    CASES,
-    SHAPE,
-    assert_lowers_everywhere,
-    assert_matches,
-    each_case,
-    ordinary,
-    quick_jit,
-)
-from tests.support import four_devices
+from tests.ops.catalog import CASES, SHAPE, assert_lowers_everywhere, assert_matches, each_case, ordinary
+from tests.support import four_devices, quick_jit
 
 
 def loss(fn):

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 import stablenum as sn
+from tests.support import quick_jit
 
 AXIS = np.float32([2, -1, 0.5])
 norm = jnp.linalg.norm
 
 
-def gradient(f, *args):
-    return jax.jit(jax.grad(sn.stabilize(f)))(*args)
+def gradient(f, *args, jit=quick_jit):
+    return jit(jax.grad(sn.stabilize(f)))(*args)
 
 
 def slow_except(names, *quick):

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import stablenum as sn
 from tests.stabilize.support import AXIS, flat_norm, gradient, norm, third
-from tests.support import assert_close, four_devices, mesh
+from tests.support import assert_close, four_devices, mesh, quick_jit
 
 W = np.float32([1, -2, 3])
 ROWS = np.float32([W, W + 1, [np.nan, 0, 0], [0.5, 1, 4]])
@@ -45,7 +45,7 @@ def test_sharded(style):
             "shard_map": jax.grad(sn.stabilize(over(mapped))),
             "inside shard_map": over(jax.grad(sn.stabilize(mapped))),
         }
-        got = jax.jit(styles.get(style, jax.grad(sn.stabilize(local))))(W, jax.device_put(ROWS, P("data")))
+        got = quick_jit(styles.get(style, jax.grad(sn.stabilize(local))))(W, jax.device_put(ROWS, P("data")))
     assert_close(got, want, 1e-3)
 
 
@@ -71,5 +71,5 @@ def test_each_shard_moves_its_own_way():
 
     with jax.set_mesh(mesh(kind=AxisType.Explicit)):
         step = jax.shard_map(jax.grad(sn.stabilize(loss)), in_specs=P("data"), out_specs=P("data"))
-        got = jax.jit(step)(jax.device_put(np.ones((4, 2), np.float32), P("data")))
+        got = quick_jit(step)(jax.device_put(np.ones((4, 2), np.float32), P("data")))
     assert_close(got, np.repeat((np.arange(4.0)[:, None] - 1.5) / 3, 2, 1), 1e-3)

@@ -1,5 +1,7 @@
 """Singular points of a formula, against a twin that JAX can differentiate there."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,9 +10,11 @@ from jax import lax
 from jax.scipy import special, stats
 
 import stablenum as sn
-from tests.stabilize.support import AXIS, flat_norm, gradient, guarded, norm, slow_except, third
-from tests.support import assert_close
+from tests.stabilize import support
+from tests.stabilize.support import AXIS, flat_norm, guarded, norm, slow_except, third
+from tests.support import assert_close, quick_jit
 
+gradient = functools.partial(support.gradient, jit=jax.jit)  # A limit depends on how the compiler rounds.
 POINT, TARGET = np.float32([0.5, -1, 2]), np.float32([1, 0.25, -0.5])
 
 
@@ -261,7 +265,7 @@ SIGNED_NORMS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SIGNED_NORMS)
 def test_a_norm_that_is_given_a_sign_has_a_derivative(name):
-    assert_close(gradient(SIGNED_NORMS[name], 3.0), 1.0, 1e-3)
+    assert_close(gradient(SIGNED_NORMS[name], 3.0, jit=quick_jit), 1.0, 1e-3)
 
 
 @pytest.mark.slow
@@ -309,7 +313,7 @@ def test_a_loss_that_holds_a_derivative_is_wrapped_outside():
         return jnp.sum((jax.grad(lambda x: jnp.exp(-p[0] * square(x)))(p[1:]) - 1) ** 2)
 
     p = jnp.array([1.5, 0, 0])
-    ours = jax.jit(jax.value_and_grad(sn.stabilize(lambda p: loss(p, lambda x: norm(x) ** 2))))(p)
+    ours = quick_jit(jax.value_and_grad(sn.stabilize(lambda p: loss(p, lambda x: norm(x) ** 2))))(p)
     assert_close(ours, jax.jit(jax.value_and_grad(lambda p: loss(p, lambda x: x @ x)))(p), 2e-3)
 
 
@@ -332,7 +336,9 @@ def test_a_derivative_in_the_data_is_repaired_too():
             lambda t: jnp.cos(k * jnp.sqrt(t))
         )(0.0)
 
-    assert_close(jax.jit(jax.value_and_grad(sn.stabilize(residual)))(2.0, jnp.zeros(3)), (-14.0, -14.0), 1e-3)
+    assert_close(
+        quick_jit(jax.value_and_grad(sn.stabilize(residual)))(2.0, jnp.zeros(3)), (-14.0, -14.0), 1e-3
+    )
 
 
 @pytest.mark.slow
@@ -376,7 +382,7 @@ def test_a_limit_a_norm_at_zero_and_padding_meet_in_a_network():
         return fit.mean() + size(hidden @ p["last"], axis=-1).mean() + size(p["turn"], axis=0).sum()
 
     assert_close(
-        gradient(loss, params),
+        gradient(loss, params, jit=quick_jit),
         jax.jit(lambda p: jax.grad(loss)(p, rotated_series, flat_norm))(params),
         2e-3,
         1e-3,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stablenum as sn
-from tests.support import all_finite, assert_close
+from tests.support import all_finite, assert_close, quick_jit
 
 WEIGHTS = np.random.default_rng(0).standard_normal((4, 4))
 
@@ -64,8 +64,8 @@ CASES = [
 def test_a_loss_that_ignores_the_basis_gets_its_true_gradient(loss, a):
     steps = 1e-6 * np.eye(a.size).reshape(-1, *a.shape)
     want = np.reshape([(loss(np, a + h) - loss(np, a - h)) / 2e-6 for h in steps], a.shape)
-    assert not all_finite(jax.jit(jax.grad(lambda a: loss(jnp, a)))(a))
-    assert_close(jax.jit(jax.grad(sn.stabilize(lambda a: loss(jnp, a))))(a), want, 2e-3, 1e-3)
+    assert not all_finite(quick_jit(jax.grad(lambda a: loss(jnp, a)))(a))
+    assert_close(quick_jit(jax.grad(sn.stabilize(lambda a: loss(jnp, a))))(a), want, 2e-3, 1e-3)
 
 
 @pytest.mark.slow
@@ -74,7 +74,7 @@ def test_the_second_derivative_of_a_matrix_function_at_the_identity():
         return matrix_root(xp, xp.eye(2) + t * (1 - xp.eye(2)))
 
     want = (along(np, 1e-4) - 2 * along(np, 0) + along(np, -1e-4)) / 1e-8
-    assert_close(jax.jit(jax.grad(jax.grad(sn.stabilize(lambda t: along(jnp, t)))))(0.0), want, 2e-2)
+    assert_close(quick_jit(jax.grad(jax.grad(sn.stabilize(lambda t: along(jnp, t)))))(0.0), want, 2e-2)
 
 
 @pytest.mark.slow
@@ -86,5 +86,5 @@ def test_a_repair_elsewhere_keeps_the_derivatives_of_regular_matrices():
         return factors(a + 0 * jnp.linalg.norm(0 * a))
 
     a, da = jax.random.normal(jax.random.key(0), (2, 3, 2), "complex64")
-    ours, theirs = jax.jit(lambda: [jax.jvp(f, (a,), (da,)) for f in (sn.stabilize(leaking), factors)])()
+    ours, theirs = quick_jit(lambda: [jax.jvp(f, (a,), (da,)) for f in (sn.stabilize(leaking), factors)])()
     assert_close(ours, theirs, 1e-3, 1e-4)

@@ -6,7 +6,7 @@ import pytest
 
 import stablenum as sn
 from tests.stabilize.support import guarded, norm
-from tests.support import failure
+from tests.support import failure, quick_jit
 
 pytestmark = pytest.mark.slow
 
@@ -15,7 +15,7 @@ def origin_of(second_term):
     def loss(x):
         return norm(0 * x) + second_term(x)
 
-    error = failure(jax.jit(jax.value_and_grad(sn.stabilize(loss))), jnp.zeros(3))
+    error = failure(quick_jit(jax.value_and_grad(sn.stabilize(loss))), jnp.zeros(3))
     text = " ".join(str(error).split())
     assert "stablenum_" not in text and "try differentiating" not in text
     return error.report.origin, text

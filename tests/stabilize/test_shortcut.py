@@ -9,7 +9,7 @@ from jax.experimental import xla_metadata
 
 import stablenum as sn
 from tests.stabilize.support import gradient, slow_except
-from tests.support import assert_close, compilations
+from tests.support import assert_close, compilations, quick_jit
 
 W = jnp.array([[2.0, 0.5], [0.5, 1.0]])
 HEALTHY, SINGULAR = jnp.ones((3, 2)), jnp.ones((3, 2)).at[1].set(0)
@@ -39,7 +39,10 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("name", slow_except(TRANSFORMS, "grad", "forward"))
 def test_it_has_the_derivative_of_a_smooth_twin(name):
-    ours, true = jax.jit(TRANSFORMS[name](sn.stabilize, loss)), jax.jit(TRANSFORMS[name](lambda f: f, twin))
+    ours, true = (
+        quick_jit(TRANSFORMS[name](sn.stabilize, loss)),
+        quick_jit(TRANSFORMS[name](lambda f: f, twin)),
+    )
     for x in (HEALTHY, SINGULAR):
         assert_close(ours(W[0], x), true(W[0], x), 1e-3, 1e-4)
 
@@ -54,7 +57,7 @@ def test_only_a_failing_step_runs_the_function_again():
 
         return jnp.sqrt(x) * jax.pure_callback(host, jax.ShapeDtypeStruct((), x.dtype), lax.stop_gradient(x))
 
-    step = jax.jit(jax.grad(sn.stabilize(counted)))
+    step = quick_jit(jax.grad(sn.stabilize(counted)))
     assert (float(step(4.0)), len(calls)) == (0.25, 1)
     assert float(step(0.0)) == 0 and len(calls) > 2
 
@@ -72,7 +75,7 @@ def test_a_finite_element_keeps_its_bits_beside_a_repaired_one():
         return jnp.sum(jnp.sqrt(x) ** 2 / (3 + x))
 
     x = jnp.linspace(0, 7, 50, dtype=jnp.bfloat16)
-    ours, plain = gradient(f, x), jax.jit(jax.grad(f))(x)
+    ours, plain = gradient(f, x), quick_jit(jax.grad(f))(x)
     assert ours[1:].tolist() == plain[1:].tolist()
     assert np.isnan(float(plain[0])) and float(ours[0]) == pytest.approx(1 / 3, rel=1e-2)
 
@@ -81,7 +84,7 @@ def test_an_auxiliary_result_may_come_from_a_while_loop():
     def f(x):
         return jnp.sqrt(x).sum(), lax.while_loop(lambda c: c < 10, lambda c: c * 2, x[0])
 
-    slopes, aux = jax.jit(jax.grad(sn.stabilize(f), has_aux=True))(jnp.full(4, 4.0).at[1].set(0))
+    slopes, aux = quick_jit(jax.grad(sn.stabilize(f), has_aux=True))(jnp.full(4, 4.0).at[1].set(0))
     assert (slopes[:3].tolist(), aux) == ([0.25, 0, 0.25], 16)
 
 

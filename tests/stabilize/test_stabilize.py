@@ -11,7 +11,7 @@ from jax import lax
 
 import stablenum as sn
 from tests.stabilize.support import gradient, slow_except
-from tests.support import all_finite, assert_close
+from tests.support import all_finite, assert_close, quick_jit
 
 X = jnp.array([-1.0, 0.0, 4.0])
 
@@ -74,8 +74,8 @@ def test_masked_rows_give_the_gradient_of_the_other_rows(name):
     def loss(w, x):
         return jnp.where(jnp.isnan(x[:, :1]), 0, jnp.sin(PRODUCTS[name](w, x))).sum()
 
-    assert not all_finite(jax.jit(jax.grad(loss))(w, x))
-    assert_close(gradient(loss, w, x), jax.jit(jax.grad(loss))(w, x[::2]), rtol=1e-4)
+    assert not all_finite(quick_jit(jax.grad(loss))(w, x))
+    assert_close(gradient(loss, w, x), quick_jit(jax.grad(loss))(w, x[::2]), rtol=1e-4)
 
 
 def test_a_singular_matrix_that_is_masked_leaks_nothing():
@@ -109,7 +109,7 @@ def test_a_bad_value_and_a_true_overflow_stay_visible(mode):
     def each(xs):
         return jnp.stack([f(x) for (f, _), x in zip(BAD, xs, strict=True)])
 
-    slopes = jax.jit(mode(sn.stabilize(each)))(jnp.array([x for _, x in BAD])).diagonal()
+    slopes = quick_jit(mode(sn.stabilize(each)))(jnp.array([x for _, x in BAD])).diagonal()
     assert not np.isfinite(slopes[:-1]).any() and slopes[-1] == 0
 
 
@@ -152,7 +152,7 @@ def test_static_arguments_auxiliary_results_and_nnx_modules():
 
 def test_an_overflowed_loss_gets_no_finite_gradient():
     loss = sn.stabilize(lambda x: jnp.log(jnp.exp(x).sum()))
-    value, slopes = jax.jit(jax.value_and_grad(loss))(jnp.array([100.0, 1.0]))
+    value, slopes = quick_jit(jax.value_and_grad(loss))(jnp.array([100.0, 1.0]))
     assert np.isinf(value) and np.isnan(slopes[0])
 
 
@@ -169,7 +169,9 @@ def test_outside_grad_it_says_what_to_write():
 
 def test_forward_mode_at_a_masked_class():
     logits, labels = jnp.array([1, -jnp.inf, 0]), np.float32([1, 0, 0])
-    slopes = jax.jit(jax.jacfwd(sn.stabilize(lambda x: optax.safe_softmax_cross_entropy(x, labels))))(logits)
+    slopes = quick_jit(jax.jacfwd(sn.stabilize(lambda x: optax.safe_softmax_cross_entropy(x, labels))))(
+        logits
+    )
     assert_close(slopes, np.array([-1, 0, 1]) / (1 + np.e))
 
 
